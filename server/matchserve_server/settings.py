@@ -10,6 +10,8 @@ from matchserve_server.errors import BadInput
 
 MAX_KEYPOINTS = 4096
 MAX_PIXELS = 2**28
+# Requests that may wait for each Triton model. The next is told at once that the server is busy.
+MAX_QUEUE_LENGTH = 256
 
 EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize")
 MATCHING = ("match_threshold",)
