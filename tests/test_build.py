@@ -93,7 +93,8 @@ def test_other_weights_are_built_again(repository, weights, tmp_path):
     manifest = build("superglue-indoor", tmp_path, name=MODEL, weights=weights, engine="onnxruntime", precision="fp16")
     assert Manifest.read(version_folder(tmp_path, MODEL)) == manifest
     assert (manifest.precision, manifest.sources) == ("fp16", PRESETS["superglue-indoor"].published)
-    assert manifest.rebuild_command == "matchserve build superglue-indoor --name superglue-outdoor"
+    flags = f"--weights {weights} --name {MODEL} --engine onnxruntime --precision fp16"
+    assert manifest.rebuild_command == f"matchserve build superglue-indoor {flags}"
 
 
 def unmasked_padding(patch):
@@ -216,7 +217,7 @@ def test_auto_says_what_it_chose_and_why(monkeypatch, gpu, installed, chosen, re
 def test_a_plan_from_another_tensorrt_is_refused(sift_repository, monkeypatch):
     monkeypatch.setattr(requirements, "gpu_name", lambda: "NVIDIA L4")
     manifest = Manifest.read(version_folder(sift_repository, "sift"))
-    with pytest.raises(Failure, match=r"built by tensorrt-rtx 1\.0, .* `matchserve build sift`"):
+    with pytest.raises(Failure, match=r"built by tensorrt-rtx 1\.0, .* `matchserve build sift --engine tensorrt-rtx "):
         requirements.require_engine(dataclasses.replace(manifest, engine="tensorrt-rtx", engine_version="1.0"))
 
 

@@ -23,7 +23,7 @@ def test_versions_and_whether_each_model_loads(sift_repository):
     assert not found["hardware"]["gpu"]["ok"]
     assert {name: model["ok"] for name, model in models.items()} == {"damaged": False, "planned": False, "sift": True}
     assert "no NVIDIA GPU is visible" in models["planned"]["detail"]
-    assert f"--name damaged --repository={sift_repository}`" in models["damaged"]["remedy"]
+    assert f"--name damaged --engine onnxruntime --repository={sift_repository}`" in models["damaged"]["remedy"]
 
 
 def test_it_works_when_nothing_else_is_installed(tmp_path, sift_repository):

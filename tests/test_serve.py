@@ -128,13 +128,13 @@ def test_a_damaged_network_is_refused_with_the_command_that_mends_it(sift_reposi
     assert result.returncode == 1
     assert result.stderr.endswith(
         f"{sift_repository}/sift_matcher/1/matcher.onnx is missing or damaged; "
-        f"rebuild it with `matchserve build sift --repository={sift_repository}`\n"
+        f"rebuild it with `matchserve build sift --engine onnxruntime --repository={sift_repository}`\n"
     )
 
 
 def test_a_manifest_from_a_later_release_is_refused(sift_repository):
     path = sift_repository / "sift/1/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     result = matchserve("serve", "--repository", sift_repository, *port_options())
     assert result.returncode == 1
     assert "format version 2, from a later matchserve" in result.stderr

@@ -42,7 +42,9 @@ def assemble(
     The repository changes only once everything else has succeeded.
     """
     name = manifest.name
-    described = manifest.to_json() + "".join(config_text(manifest, role) for role in roles_of(manifest))
+    # The same weights make the same model, whatever folder they are in.
+    described = dataclasses.replace(manifest, weights=None).to_json()
+    described += "".join(config_text(manifest, role) for role in roles_of(manifest))
     manifest = dataclasses.replace(manifest, fingerprint=digest(described.encode()))
     installed = None if force else layout.installed_manifest(repository, name)
     if installed and installed.fingerprint == manifest.fingerprint:

@@ -54,6 +54,7 @@ def build(
         sources=sources,
         check=None,
         fingerprint="",
+        weights=None if weights is None else str(weights.absolute()),
     )
     return assemble(
         manifest,

@@ -115,9 +115,11 @@ def _require(manifest: Manifest, shares: Mapping[str, float]) -> dict[str, float
     required = REQUIRED[manifest.precision]
     for case, share in shares.items():
         if share < required:
-            remedy = "--precision fp32" if manifest.precision == "fp16" else f"--engine {ONNX_RUNTIME}"
+            remedy = manifest.rebuild_with(
+                engine=None if manifest.precision == "fp16" else ONNX_RUNTIME, precision="fp32"
+            )
             raise Failure(
                 f"{manifest.name} failed its check ({case}): {manifest.computed_by} agrees with ONNX Runtime fp32 "
-                f"on {share:.1%}, and {required:.1%} is required; try `{manifest.rebuild_command} {remedy}`"
+                f"on {share:.1%}, and {required:.1%} is required; try `{remedy}`"
             )
     return {case: round(share, 4) for case, share in shares.items()}

@@ -4,17 +4,17 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from matchserve_server.manifest import Built, reading
+from matchserve_server.manifest import PYTHON_BACKEND, Built, reading
 from matchserve_server.program import Program
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "conversion.json"
 
 
 @dataclass(frozen=True)
 class Conversion(Built):
     name: str
-    # What followed `matchserve convert`.
+    # What followed `matchserve convert`, apart from the flags that have fields below.
     arguments: list[str]
     engine: str
     engine_version: str | None
@@ -29,6 +29,7 @@ class Conversion(Built):
     check: dict[str, float] | None
     # Covers everything that the conversion depended on.
     fingerprint: str
+    backend: str = PYTHON_BACKEND
 
     @property
     def command(self) -> list[str]:

@@ -12,12 +12,16 @@ from matchserve_server.errors import Failure
 from matchserve_server.files import digest
 from matchserve_server.settings import Settings
 
-FORMAT_VERSION = 1
+# Every earlier version is still read, so a field added since version 1 needs a default.
+FORMAT_VERSION = 2
 FILE_NAME = "manifest.json"
 
 ONNX_RUNTIME = "onnxruntime"
 TENSORRT = "tensorrt"
 TENSORRT_RTX = "tensorrt-rtx"
+
+# Triton's backends. The stock one runs a plan with no Python around it.
+PYTHON_BACKEND, STOCK_BACKEND = "python", "tensorrt"
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,26 @@ class Built:
     engine: str
     engine_version: str | None
     precision: str
+    backend: str
 
     @property
     def command(self) -> list[str]:
-        """The words after `matchserve` that make this model."""
+        """The words after `matchserve` that say what this model is made from."""
         raise NotImplementedError
 
     @property
     def rebuild_command(self) -> str:
-        return shlex.join(["matchserve", *self.command])
+        return self.rebuild_with()
+
+    def rebuild_with(self, *, engine: str | None = None, precision: str | None = None) -> str:
+        """The command that makes this model again, with another engine or precision if one is given."""
+        engine, precision = engine or self.engine, precision or self.precision
+        flags = ["--engine", engine]
+        if (engine, precision) != (ONNX_RUNTIME, "fp32"):
+            flags += ["--precision", precision]
+        if engine == self.engine and self.backend != PYTHON_BACKEND:
+            flags += ["--backend", self.backend]
+        return shlex.join(["matchserve", *self.command, *flags])
 
     @property
     def computed_by(self) -> str:
@@ -96,11 +111,15 @@ class Manifest(Built):
     fixed_counts: list[int] = field(default_factory=list)
     # What followed `matchserve build`, where that was not a preset.
     arguments: list[str] = field(default_factory=list)
+    # The --weights folder. Only `sources` says which weights it held.
+    weights: str | None = None
+    backend: str = PYTHON_BACKEND
 
     @property
     def command(self) -> list[str]:
         name = [] if self.name == self.preset else ["--name", self.name]
-        return ["build", *(self.arguments or [self.preset]), *name]
+        weights = [] if self.weights is None else ["--weights", self.weights]
+        return ["build", *(self.arguments or [self.preset]), *weights, *name]
 
     def read_network(self, folder: Path, role: str) -> bytes:
         network = self.networks[role]
@@ -118,12 +137,14 @@ class Manifest(Built):
 
 
 @contextlib.contextmanager
-def reading(path: Path, known_version: int, command: str) -> Iterator[dict[str, Any]]:
+def reading(path: Path, latest_version: int, command: str) -> Iterator[dict[str, Any]]:
     """The fields of a description. Whatever the block finds wrong with them is blamed on the file."""
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format_version")
-        if version != known_version:
+        if type(version) is not int or version < 1:
+            raise ValueError(f"{version!r} is not a format version")
+        if version > latest_version:
             raise Failure(f"{path} has format version {version}, from a later matchserve; upgrade matchserve")
         yield fields
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -69,7 +69,7 @@ def convert(
         "values": values,
         "inputs": [path.absolute() for path in inputs],
     }
-    flags |= {"precision": [precision] * (precision != "fp32"), "scatternd": [scatternd] * (scatternd != "auto")}
+    flags |= {"scatternd": [scatternd] * (scatternd != "auto")}
     flags |= {"tolerance": [] if tolerance is None else [tolerance]}
     arguments = [str(file.absolute()), *(f"--{flag}={value}" for flag, given in flags.items() for value in given)]
     fingerprint = _fingerprint(model, given_inputs, arguments, target)

@@ -13,7 +13,7 @@ def require_engine(built: Built) -> None:
     if gpu_name() is None:
         raise Failure(
             f"{built.name} holds {built.engine} plans, and no NVIDIA GPU is visible; serve it on a GPU, "
-            f"or rebuild it with `{built.rebuild_command} --engine {ONNX_RUNTIME}`"
+            f"or rebuild it with `{built.rebuild_with(engine=ONNX_RUNTIME, precision='fp32')}`"
         )
     installed = tensorrt_library.load(built.engine).version
     if installed != built.engine_version:
