@@ -16,14 +16,17 @@ from matchserve_builder.presets import PRESETS
 from matchserve_server.errors import BadInput
 from matchserve_server.extractors.sift import RootSift
 from matchserve_server.images import load_view, make_view
+from matchserve_server.jpeg_header import read_jpeg_header
 from support.compare import assert_same_features, rescaled
+
+ORIENTATION = ExifTags.Base.Orientation
 
 
 def encoded(pixels, kind, orientation=None, **options):
     file = io.BytesIO()
     if orientation:
         options["exif"] = Image.Exif()
-        options["exif"][ExifTags.Base.Orientation] = orientation
+        options["exif"][ORIENTATION] = orientation
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, kind, **options)
     return file.getvalue()
 
@@ -79,6 +82,42 @@ def test_a_jpeg_gives_opencvs_pixels_even_with_a_harmless_flaw(photos):
     expected = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_GRAYSCALE)
     for content in jpeg, jpeg[:-2] + bytes(40) + jpeg[-2:]:
         np.testing.assert_array_equal(load_view(content, (), "image").pixels, expected)
+
+
+@given(
+    size=st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    mode=st.sampled_from(["L", "RGB"]),
+    progressive=st.booleans(),
+    byte_order=st.sampled_from("<>"),
+    tags=st.fixed_dictionaries({}, optional={ExifTags.Base.Make: st.just("A"), ORIENTATION: st.integers(0, 9)}),
+)
+def test_the_quick_jpeg_header_says_what_pillow_wrote(size, mode, progressive, byte_order, tags):
+    exif = Image.Exif()
+    exif.endian = byte_order
+    exif.update(tags)
+    options = {"progressive": progressive, "icc_profile": bytes(70_000), "exif": exif if tags else b""}
+    jpeg = encoded(Image.new(mode, size), "JPEG", **options)
+    assert read_jpeg_header(jpeg) == (*size, mode == "RGB", tags.get(ORIENTATION, 1))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@given(st.integers(0, 250), st.binary(min_size=1, max_size=4))
+def test_a_damaged_jpeg_header_gives_an_image_or_a_message(position, damage):
+    jpeg = encoded(np.eye(16, dtype=np.uint8), "JPEG", 6)
+    for content in jpeg[:position], jpeg[:position] + damage + jpeg[position + len(damage) :]:
+        try:
+            assert load_view(content, (8, 8), "image").pixels.shape == (8, 8)
+        except BadInput as error:
+            assert str(error).startswith("image is ")
+
+
+def test_an_orientation_in_xmp_alone_is_applied(small):
+    xmp = b'http://ns.adobe.com/xap/1.0/\0<rdf:Description tiff:Orientation="6"/>'
+    jpeg = encoded(small[0], "JPEG")
+    tagged = jpeg[:20] + b"\xff\xe1" + (len(xmp) + 2).to_bytes(2, "big") + xmp + jpeg[20:]
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(tagged)))
+    assert expected.size == (216, 320)
+    np.testing.assert_array_equal(load_view(tagged, (), "image").pixels, expected)
 
 
 COLOUR_FORMS = {

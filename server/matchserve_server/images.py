@@ -14,6 +14,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from matchserve_server.arrays import Array
 from matchserve_server.errors import BadInput
+from matchserve_server.jpeg_header import read_jpeg_header
 from matchserve_server.settings import MAX_PIXELS
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM")
@@ -24,6 +25,9 @@ LOST_JPEG_DATA = re.compile("premature end|bad Huffman code|instead of RST", re.
 
 # The EXIF orientations that mirror the stored x axis, mirror its y axis, and then swap the two.
 MIRRORS_X, MIRRORS_Y, SWAPS_AXES = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)
+TURNED = range(2, 9)
+IDENTITY = np.eye(2, 3)
+IDENTITY.flags.writeable = False
 
 # Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log.
 Image.MAX_IMAGE_PIXELS = None
@@ -40,8 +44,10 @@ class View:
     to_image: Array
 
     def in_image(self, keypoints: Array) -> Array:
-        stored: Array = keypoints @ self.to_image[:, :2].T + self.to_image[:, 2]
-        return stored.astype(np.float32)
+        if self.to_image is not IDENTITY:
+            # NumPy is several times as fast on two long rows as on many short ones.
+            keypoints = (self.to_image[:, :2] @ keypoints.T + self.to_image[:, 2:]).T
+        return keypoints.astype(np.float32, order="C")
 
 
 def load_view(encoded: bytes, resize: tuple[int, ...], label: str, colour: bool = False) -> View:
@@ -56,6 +62,11 @@ def load_view(encoded: bytes, resize: tuple[int, ...], label: str, colour: bool 
 
 def make_view(stored: Array, orientation: int, resize: tuple[int, ...]) -> View:
     height, width = stored.shape[:2]
+    size = (height, width) if orientation in SWAPS_AXES else (width, height)
+    target = _target_size(size, resize)
+    if target == size and orientation not in TURNED:
+        return View(np.ascontiguousarray(stored), size, IDENTITY)
+
     upright, to_image = stored, np.eye(3)
     if orientation in MIRRORS_X:
         upright, to_image[0] = upright[:, ::-1], (-1, 0, width - 1)
@@ -64,8 +75,6 @@ def make_view(stored: Array, orientation: int, resize: tuple[int, ...]) -> View:
     if orientation in SWAPS_AXES:
         upright, to_image = upright.swapaxes(0, 1), to_image[:, (1, 0, 2)]
 
-    size = upright.shape[1], upright.shape[0]
-    target = _target_size(size, resize)
     pixels = np.ascontiguousarray(upright)
     if target != size:
         # Bilinear on 8-bit pixels, as in the evaluation that SuperGlue's authors published.
@@ -76,12 +85,12 @@ def make_view(stored: Array, orientation: int, resize: tuple[int, ...]) -> View:
 
 
 def _target_size(size: tuple[int, int], resize: tuple[int, ...]) -> tuple[int, int]:
-    if resize == (-1,):
+    if resize == (-1,) or (not resize and max(size) <= DEFAULT_LONG_SIDE):
         return size
     if len(resize) == 2:
         width, height = resize
     else:
-        long_side = resize[0] if resize else min(max(size), DEFAULT_LONG_SIDE)
+        long_side = resize[0] if resize else DEFAULT_LONG_SIDE
         width, height = (max(1, round(side * long_side / max(size))) for side in size)
     if width * height > MAX_PIXELS:
         raise BadInput(f"would be resized to {width}x{height}, over the limit of {MAX_PIXELS:,} pixels; ask for less")
@@ -96,9 +105,11 @@ def _decode(encoded: bytes, colour: bool) -> tuple[Array, int]:
     if not encoded:
         raise BadInput("is empty; give the bytes of an image file")
     try:
+        if jpeg := read_jpeg_header(encoded):
+            _require_within_limit(jpeg.width, jpeg.height)
+            return _decode_jpeg(encoded, colour and jpeg.is_colour), jpeg.orientation
         with Image.open(io.BytesIO(encoded), formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise BadInput(f"is {image.width}x{image.height}, over the limit of {MAX_PIXELS:,} pixels; shrink it")
+            _require_within_limit(*image.size)
             # The base method reads only the header, where PNG's own would decode every pixel.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
             if isinstance(image, JpegImageFile) and image.mode in ("L", "RGB"):
@@ -112,6 +123,11 @@ def _decode(encoded: bytes, colour: bool) -> tuple[Array, int]:
         ) from error
     except (OSError, ValueError, SyntaxError, cv2.error) as error:
         raise BadInput(f"is truncated, damaged or oddly encoded ({error}); copy it again, or save it as PNG") from error
+
+
+def _require_within_limit(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadInput(f"is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels; shrink it")
 
 
 def _decode_any(encoded: bytes, colour: bool) -> Array:

@@ -1,10 +1,12 @@
 """What a caller may choose for one request, read from Triton's request parameters."""
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from matchserve_server.errors import BadInput
 
@@ -27,19 +29,22 @@ class Settings:
 
     def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
         """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
-        settings = self
-        for name, value in parameters.items():
+        for name in parameters:
             if name not in accepted:
                 raise BadInput(f"unknown request parameter {name!r}; this model takes {', '.join(accepted)}")
-            if name == "resize":
-                settings = dataclasses.replace(settings, resize=_resize(value))
-            elif name == "max_keypoints":
-                settings = dataclasses.replace(settings, max_keypoints=_keypoint_limit(value))
-            elif name == "keypoint_threshold":
-                settings = dataclasses.replace(settings, keypoint_threshold=_keypoint_threshold(value))
-            else:
-                settings = dataclasses.replace(settings, match_threshold=_match_threshold(value))
-        return settings
+        return _overridden(self, **parameters) if parameters else self
+
+
+# A caller sends the same few settings again and again.
+@functools.lru_cache(maxsize=256, typed=True)
+def _overridden(settings: Settings, **parameters: object) -> Settings:
+    readers: dict[str, Callable[[object], Any]] = {
+        "max_keypoints": _keypoint_limit,
+        "keypoint_threshold": _keypoint_threshold,
+        "match_threshold": _match_threshold,
+        "resize": _resize,
+    }
+    return dataclasses.replace(settings, **{name: readers[name](value) for name, value in parameters.items()})
 
 
 def _number(value: object) -> float:

@@ -1,6 +1,7 @@
 """The adapter between Triton's Python backend and a step. Every model.py imports this class, so it must stay here."""
 
 import ctypes
+import gc
 import json
 import logging
 from pathlib import Path
@@ -41,6 +42,9 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"], arguments["model_version"])
         step = ConvertedStep if role == CONVERTED else STEPS[Role(role)]
         self._step = step(folder, int(arguments["model_instance_device_id"]))
+        # Otherwise every full collection walks all that was imported and loaded, and stalls a request for 20 ms.
+        gc.collect()
+        gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         # Asking `is_cancelled()` here would save work, but it aborts Triton 2.51 when many callers time out.

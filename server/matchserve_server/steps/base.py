@@ -93,4 +93,6 @@ class Step(Answering[Job]):
 def _logged(error: Exception) -> Exception:
     if not isinstance(error, Failure):
         log.error("a request failed", exc_info=error)
-    return error
+    # Tracebacks lead back to the answers, and that cycle would keep the whole batch until the next collection.
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
