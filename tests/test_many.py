@@ -1,8 +1,10 @@
 """`Client.match_many`, the server's cache behind it, and `AsyncClient`."""
 
 import asyncio
+import contextlib
 import dataclasses
 import inspect
+import struct
 from functools import partial
 from itertools import combinations, count, islice
 
@@ -110,6 +112,47 @@ def test_a_key_stands_for_the_whole_content(url, features):
     with pytest.raises(InputError, match="image 1 has no key and no keypoints1"):
         connection.infer("sift_cached", {"keys": np.array([key, b""], object)}, {}, Deadline(60))
     connection.close()
+
+
+def packed(features):
+    """As docs/serving.md tells other clients to."""
+    arrays = features.keypoints, features.scores, features.descriptors
+    return (
+        b"MSF1" + struct.pack("<iiI", *features.image_size, len(features)) + b"".join(map(np.ndarray.tobytes, arrays))
+    )
+
+
+def test_a_request_takes_many_pairs_of_any_counts(url, features):
+    def call(*rows):
+        with contextlib.closing(Connection(url)) as connection:
+            return connection.infer_as_given("sift_cached", {"keys": np.array(rows, object)}, {}, Deadline(60))
+
+    short, long, empty = features[0], features[7], features[-1]
+    first = call([packed(short), packed(long)], [b"@0", b"@0"], [packed(empty), b"@1"])
+    again = call(*first["cached_keys"])
+    assert len(set(first["cached_keys"].flat)) == 3
+    for answer in first, again:
+        assert (answer["matches0"].shape, answer["matches1"].shape) == ((3, len(short)), (3, len(long)))
+        for row, pair in enumerate([(short, long), (short, short), (empty, long)]):
+            expected = brute_force_ratio_test(*pair)
+            for side, one in enumerate(pair):
+                matches, scores = answer[f"matches{side}"][row], answer[f"matching_scores{side}"][row]
+                np.testing.assert_array_equal(matches[: len(one)], expected[f"matches{side}"])
+                assert (matches[len(one) :] == -1).all()
+                assert not scores[len(one) :].any()
+
+    key = first["cached_keys"][0, 0]
+    with pytest.raises(NotCached, match="entries 1, 2 of keys"):
+        call([key, b"unknown"], [b"unknown", key])
+    for entry, message in [
+        (b"@1", "an earlier entry"),
+        (b"@-1", "an earlier entry"),
+        (b"MSF1", "has 4 bytes"),
+        (packed(dataclasses.replace(short, descriptors=short.descriptors[:64])), "descriptors of width 128 take"),
+        (packed(dataclasses.replace(short, scores=short.scores * np.inf)), "scores1 holds NaN or infinite"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call([key, entry])
 
 
 def test_clients_share_a_small_cache_in_two_instances(sift_repository, features, sent, monkeypatch):
