@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from matchserve_builder import layout
+from matchserve_builder import layout, stock
 from matchserve_builder.configs import config_text
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import build_plan
@@ -41,7 +41,7 @@ def assemble(
 
     The repository changes only once everything else has succeeded.
     """
-    name = manifest.name
+    name, manifest = manifest.name, stock.place(manifest, report)
     # The same weights make the same model, whatever folder they are in.
     described = dataclasses.replace(manifest, weights=None).to_json()
     described += "".join(config_text(manifest, role) for role in roles_of(manifest))
@@ -80,7 +80,7 @@ def _write_networks(
         content = graphs[role]
         if engine.builds_plans:
             report(f"Building the {role}'s plan")
-            network = dataclasses.replace(network, file=f"{role}.plan")
+            network = dataclasses.replace(network, file=stock.plan_file(manifest, role))
             content = build_plan(engine.name, content, network, manifest.precision)
         (folder / network.file).write_bytes(content)
         written[role] = dataclasses.replace(network, sha256=digest(content))

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from matchserve_builder import layout, networks
+from matchserve_builder import layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
-from matchserve_builder.engine_choice import Engine, choose_engine
+from matchserve_builder.engine_choice import Engine
 from matchserve_builder.presets import PRESETS, Preset, Weights, find_preset
 from matchserve_builder.reference import compute_reference
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_server.errors import BadInput
-from matchserve_server.manifest import Manifest
+from matchserve_server.manifest import PYTHON_BACKEND, Manifest
 from matchserve_server.repository import require_folder
 
 
@@ -21,13 +21,14 @@ def build(
     weights: Path | None = None,
     engine: str = "auto",
     precision: str | None = None,
+    backend: str = PYTHON_BACKEND,
     force: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
     recipe, name = find_preset(preset), preset if name is None else name
     require_folder(repository)
     layout.require_usable_name(repository, name)
-    chosen = choose_engine(engine)
+    chosen = stock.engine_for(backend, engine)
     tensors = _load_weights(preset, weights)
     sources = {role: tensors_digest(own) for role, own in tensors.items()}
     _identify_weights(preset, sources, report)
@@ -55,6 +56,7 @@ def build(
         check=None,
         fingerprint="",
         weights=None if weights is None else str(weights.absolute()),
+        backend=backend,
     )
     return assemble(
         manifest,

@@ -8,6 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
+from matchserve_builder import stock
 from matchserve_server.manifest import ONNX_RUNTIME, Manifest, TensorSpec
 from matchserve_server.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role
 
@@ -25,9 +26,14 @@ def networks_of(manifest: Manifest, role: Role) -> list[str]:
     return [network for network in wanted.get(role, ()) if network in manifest.networks]
 
 
+def runs_python(manifest: Manifest, role: Role) -> bool:
+    return role not in ENSEMBLES and not stock.runs(manifest, role)
+
+
 def config_text(manifest: Manifest, role: Role) -> str:
     inputs, outputs = _tensors(manifest, role)
-    config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=MAX_BATCH_SIZE)
+    largest_batch = stock.batch_limit(manifest, role) or MAX_BATCH_SIZE
+    config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=largest_batch)
     is_ensemble = role in ENSEMBLES
     for spec in inputs:
         fields = _fields(spec)
@@ -43,6 +49,8 @@ def config_text(manifest: Manifest, role: Role) -> str:
     if is_ensemble:
         config.platform = "ensemble"
         _wire_ensemble(config, manifest)
+    elif stock.runs(manifest, role):
+        stock.configure_matcher(config, manifest)
     else:
         config.backend = "python"
         # No queue delay: a batch is whatever arrived while the last one ran, so a lone request never waits.

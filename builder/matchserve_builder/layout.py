@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from matchserve_builder.configs import config_text, networks_of
+from matchserve_builder.configs import config_text, networks_of, runs_python
 from matchserve_server import check, conversion
 from matchserve_server.errors import BadInput, Failure
 from matchserve_server.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
@@ -56,11 +56,7 @@ def _binary_files(manifest: Manifest, role: Role) -> list[str]:
 
 
 def _text_files(manifest: Manifest, role: Role) -> dict[str, str]:
-    return {FILE_NAME: manifest.to_json()} | ({} if _is_ensemble(manifest, role) else {"model.py": MODEL_PY})
-
-
-def _is_ensemble(manifest: Manifest, role: Role) -> bool:
-    return "ensemble_scheduling" in config_text(manifest, role)
+    return {FILE_NAME: manifest.to_json()} | ({"model.py": MODEL_PY} if runs_python(manifest, role) else {})
 
 
 def installed_manifest(repository: Path, name: str) -> Manifest | None:

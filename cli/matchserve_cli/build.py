@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--name", help="the model's name in Triton (default: the preset's)")
     add_repository_option(parser)
-    own_models.add_engine_option(parser)
+    own_models.add_engine_options(parser)
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="default: fp16 for TensorRT, else fp32")
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     own_models.add_arguments(parser)
@@ -42,6 +42,7 @@ def run(options: argparse.Namespace) -> None:
         weights=options.weights,
         engine=options.engine,
         precision=options.precision,
+        backend=options.backend,
         force=options.force,
         report=report,
     )

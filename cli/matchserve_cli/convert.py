@@ -4,14 +4,14 @@ import argparse
 from functools import partial
 
 from matchserve_cli.common import add_repository_option, user_path
-from matchserve_cli.own_models import add_engine_option
+from matchserve_cli.own_models import add_engine_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=user_path, metavar="F.onnx", help="the model")
     parser.add_argument("--name", help="the model's name in Triton (default: the file's)")
     add_repository_option(parser)
-    add_engine_option(parser)
+    add_engine_options(parser)
     parser.add_argument("--precision", choices=["fp16", "fp32"], default="fp32", help="default: fp32")
     parser.add_argument(
         "--shape",
@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
         name=options.name,
         engine=options.engine,
         precision=options.precision,
+        backend=options.backend,
         shapes=options.shape,
         values=options.values,
         inputs=options.inputs,

@@ -7,12 +7,18 @@ from matchserve_cli.common import say, user_path
 from matchserve_server.errors import BadInput
 
 
-def add_engine_option(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine",
         choices=["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"],
         default="auto",
         help="what runs the model (default: auto, which takes TensorRT where there is a GPU)",
+    )
+    parser.add_argument(
+        "--backend",
+        choices=["python", "tensorrt"],
+        default="python",
+        help="Triton's backend for the plans; tensorrt is the stock one in NVIDIA's image (default: python)",
     )
 
 
@@ -50,7 +56,7 @@ def are_given(options: argparse.Namespace) -> bool:
 def build(options: argparse.Namespace, report: Callable[[str], object]) -> None:
     if options.preset is not None or options.weights is not None:
         raise BadInput("--extractor and --matcher take the place of a preset and its --weights; give one or the other")
-    _build(options, options.name, report, engine=options.engine, precision=options.precision, force=options.force)
+    _build(options, options.name, report, options.engine, options.precision, options.backend, force=options.force)
 
 
 def build_for_match(options: argparse.Namespace) -> str | None:
@@ -70,6 +76,7 @@ def _build(
     report: Callable[[str], object],
     engine: str = "auto",
     precision: str | None = None,
+    backend: str = "python",
     force: bool = False,
 ) -> str:
     from matchserve_builder.own.build import build_own
@@ -81,6 +88,7 @@ def _build(
         name=name,
         engine=engine,
         precision=precision,
+        backend=backend,
         tensors=options.tensor,
         keypoint_frame=options.keypoint_frame,
         pixel_range=options.pixel_range,

@@ -8,23 +8,22 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from matchserve_builder import layout
+from matchserve_builder import layout, stock
 from matchserve_builder.assemble import UNCHECKED, Report
-from matchserve_builder.convert import scatters
+from matchserve_builder.convert import scatters, stock_plan
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
 from matchserve_builder.convert.profiles import Profile, find_profile, has_end, read_inputs
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.convert.reading import read_onnx
-from matchserve_builder.convert.triton_config import config_text
-from matchserve_builder.engine_choice import choose_engine
+from matchserve_builder.convert.triton_config import config_files
 from matchserve_server import conversion, samples
 from matchserve_server.arrays import Tensors
 from matchserve_server.conversion import Conversion
 from matchserve_server.engines.program import ProgramRunner
 from matchserve_server.errors import BadInput, Failure
 from matchserve_server.files import digest, require_writable
-from matchserve_server.manifest import ONNX_RUNTIME, read_intact
+from matchserve_server.manifest import ONNX_RUNTIME, PYTHON_BACKEND, read_intact
 from matchserve_server.repository import VERSION, require_folder, version_folder
 from matchserve_server.samples import Sample, errors_on
 
@@ -40,6 +39,7 @@ def convert(
     name: str | None = None,
     engine: str = "auto",
     precision: str = "fp32",
+    backend: str = PYTHON_BACKEND,
     shapes: Sequence[str] = (),
     values: Sequence[str] = (),
     inputs: Sequence[Path] = (),
@@ -60,7 +60,7 @@ def convert(
     layout.require_usable_name(repository, name, converted=True)
     given_inputs = [read_inputs(path, model) for path in inputs]
     profile = find_profile(model, shapes, values, given_inputs)
-    target = Target(choose_engine(engine), precision, scatternd)
+    target = Target(stock.engine_for(backend, engine), precision, scatternd)
     report(f"Engine: {target.engine.name}, {target.engine.reason}")
 
     flags: dict[str, Sequence[object]] = {
@@ -72,7 +72,7 @@ def convert(
     flags |= {"scatternd": [scatternd] * (scatternd != "auto")}
     flags |= {"tolerance": [] if tolerance is None else [tolerance]}
     arguments = [str(file.absolute()), *(f"--{flag}={value}" for flag, given in flags.items() for value in given)]
-    fingerprint = _fingerprint(model, given_inputs, arguments, target)
+    fingerprint = _fingerprint(model, given_inputs, [*arguments, precision, backend], target)
     installed = None if force else _installed(repository, name)
     if installed and installed.fingerprint == fingerprint:
         report(f"{name} in {repository} is up to date")
@@ -100,6 +100,7 @@ def convert(
         tolerance=TOLERANCES[precision] if tolerance is None else tolerance,
         check=None,
         fingerprint=fingerprint,
+        backend=stock_plan.place(built.program, backend, report),
     )
     if target.engine.runs_here:
         errors = _check(result, built.files, original, repaired, profile, tried, target)
@@ -131,12 +132,19 @@ def _installed(repository: Path, name: str) -> Conversion | None:
     folder = version_folder(repository, name)
     try:
         installed = Conversion.read(folder)
-        samples.read_samples(installed, folder)
+        first = samples.read_samples(installed, folder)[0]
         for file, sha256 in installed.program.files.items():
             read_intact(folder / file, sha256, "")
     except Failure:
         return None
-    return installed if (folder / "model.py").is_file() and (folder.parent / layout.CONFIG).is_file() else None
+    files = [folder / file for file in _text_files(installed)]
+    files += [folder.parent / file for file in config_files(installed, first.inputs)]
+    return installed if all(file.is_file() for file in files) else None
+
+
+def _text_files(result: Conversion) -> dict[str, str]:
+    adapter = {"model.py": layout.MODEL_PY} if result.backend == PYTHON_BACKEND else {}
+    return {conversion.FILE_NAME: result.to_json(), **adapter}
 
 
 def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
@@ -203,9 +211,10 @@ def _install(result: Conversion, files: dict[str, bytes], tried: list[Sample], r
     def write(staging: Path) -> None:
         folder = staging / result.name / VERSION
         folder.mkdir(parents=True)
-        (folder.parent / layout.CONFIG).write_text(config_text(result), encoding="utf-8")
-        texts = {conversion.FILE_NAME: result.to_json(), "model.py": layout.MODEL_PY}
-        for file, content in (files | {file: text.encode() for file, text in texts.items()}).items():
+        for file, content in config_files(result, tried[0].inputs).items():
+            (folder.parent / file).parent.mkdir(exist_ok=True)
+            (folder.parent / file).write_bytes(content)
+        for file, content in (files | {file: text.encode() for file, text in _text_files(result).items()}).items():
             (folder / file).write_bytes(content)
         sizes = [sum(array.nbytes for side in sample for array in side.values()) for sample in tried]
         stored = [

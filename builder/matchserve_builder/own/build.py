@@ -8,10 +8,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from matchserve_builder import layout, networks
+from matchserve_builder import layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.convert.programs import Target, build_program, repair_for
-from matchserve_builder.engine_choice import choose_engine
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.own import photos
 from matchserve_builder.own.extractors import StudiedExtractor, study_extractor
@@ -23,7 +22,7 @@ from matchserve_server.arrays import Array
 from matchserve_server.errors import BadInput
 from matchserve_server.features import Features
 from matchserve_server.files import digest, require_writable
-from matchserve_server.manifest import Manifest, Network
+from matchserve_server.manifest import PYTHON_BACKEND, Manifest, Network
 from matchserve_server.own import wiring
 from matchserve_server.repository import require_folder
 from matchserve_server.samples import Sample
@@ -42,6 +41,7 @@ def build_own(
     name: str | None = None,
     engine: str = "auto",
     precision: str | None = None,
+    backend: str = PYTHON_BACKEND,
     tensors: Sequence[str] = (),
     keypoint_frame: str | None = None,
     pixel_range: int | None = None,
@@ -57,7 +57,7 @@ def build_own(
     name = layout.name_from([*sources.values()][-1].path) if name is None else name
     require_folder(repository)
     layout.require_usable_name(repository, name)
-    chosen = choose_engine(engine)
+    chosen = stock.engine_for(backend, engine)
     report(f"Engine: {chosen.name}, {chosen.reason}")
     target = Target(chosen, choose_precision(chosen, precision))
 
@@ -69,7 +69,7 @@ def build_own(
     ]
     arguments += [f"--{flag}={value}" for flag, value in chosen_flags if value]
     digests = {role: source.sha256 for role, source in sources.items()}
-    draft = _draft(name, target, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
+    draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
     installed = None if force else layout.installed_manifest(repository, name)
     if installed and _made_from(installed) == _made_from(draft):
         report(f"{name} in {repository} is up to date")
@@ -103,7 +103,7 @@ def build_own(
     return assemble(manifest, files, lambda: reference, repository, chosen, force=True, report=report)
 
 
-def _draft(name: str, target: Target, arguments: list[str], sources: dict[str, str]) -> Manifest:
+def _draft(name: str, target: Target, backend: str, arguments: list[str], sources: dict[str, str]) -> Manifest:
     """All that is known before the files have been run."""
     return Manifest(
         name=name,
@@ -123,11 +123,12 @@ def _draft(name: str, target: Target, arguments: list[str], sources: dict[str, s
         check=None,
         fingerprint="",
         arguments=arguments,
+        backend=backend,
     )
 
 
 def _made_from(manifest: Manifest) -> tuple[object, ...]:
-    return manifest.sources, manifest.arguments, manifest.computed_by, manifest.gpu
+    return manifest.sources, manifest.arguments, manifest.computed_by, manifest.backend, manifest.gpu
 
 
 def _descriptor_width(
