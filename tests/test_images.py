@@ -1,6 +1,8 @@
 """An image gives the same features however it is stored or passed, in the pixels of the file as stored."""
 
 import io
+import re
+import sys
 
 import cv2
 import numpy as np
@@ -8,10 +10,14 @@ import psutil
 import pytest
 import tifffile
 import torch
+import tritonclient.grpc as triton
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
+from tritonclient.utils import InferenceServerException
 
+from matchserve import Features, InputError, images
+from matchserve.results import View
 from matchserve_builder.presets import PRESETS
 from matchserve_server.errors import BadInput
 from matchserve_server.extractors.sift import RootSift
@@ -36,31 +42,239 @@ def upright(pixels, orientation):
     return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(pixels, "PNG", orientation)))))
 
 
-GREY_FORMS = {
-    "png": lambda x: encoded(x, "PNG"),
-    "bytearray": lambda x: bytearray(encoded(x, "PNG")),
-    "palette": lambda x: encoded(Image.fromarray(x).convert("P"), "PNG"),
-    "rgba": lambda x: encoded(Image.fromarray(x).convert("RGBA"), "PNG"),
-    "16-bit png": lambda x: encoded(x.astype(np.uint16) * 257, "PNG"),
-    "12 bits in 16": lambda x: encoded(x.astype(np.uint16) * 16, "TIFF"),
-    "float tiff": lambda x: encoded(x / np.float32(255), "TIFF"),
-    "bmp": lambda x: encoded(x, "BMP"),
+def tiff(pixels, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels, photometric="rgb" if pixels.ndim == 3 else "minisblack", **options)
+    return file.getvalue()
+
+
+def by_opencv(pixels, suffix, *options):
+    return cv2.imencode(suffix, pixels, options)[1].tobytes()
+
+
+def heic(pixels, **options):
+    from pillow_heif import from_pillow
+
+    file = io.BytesIO()
+    from_pillow(Image.fromarray(pixels)).save(file, quality=95, **options)
+    return file.getvalue()
+
+
+def deep(pixels, gain=257):
+    return pixels.astype(np.uint16) * gain
+
+
+def rgb(grey):
+    return np.dstack([grey] * 3)
+
+
+def with_hot_pixels(pixels, level):
+    """Where the `picture` is white anyway."""
+    pixels[0, :3] = level
+    return pixels
+
+
+@pytest.fixture(scope="module")
+def picture(small):
+    return with_hot_pixels(small[0].copy(), 255)
+
+
+@pytest.fixture(scope="module")
+def clean(client, picture):
+    return client.extract(encoded(picture, "PNG"), "sift")
+
+
+@pytest.fixture(scope="module", params=["matchserve", "tritonclient"])
+def extract_file(request, client, url, tmp_path_factory):
+    """Features from a file's content. Our client gets it under a misleading name."""
+    path = tmp_path_factory.mktemp("forms") / "ein Foto é 写真.JPG"
+
+    def through_ours(content):
+        path.write_bytes(content)
+        return client.extract(path, "sift")
+
+    def through_nvidias(content):
+        image = triton.InferInput("image", [1, 1], "BYTES").set_data_from_numpy(np.array([[content]], object))
+        answer = raw.infer("sift_extract", [image])
+        *arrays, size = (answer.as_numpy(name)[0] for name in ("keypoints", "scores", "descriptors", "image_size"))
+        return Features(*arrays, tuple(size))
+
+    with triton.InferenceServerClient(url) as raw:
+        yield through_ours if request.param == "matchserve" else through_nvidias
+
+
+LOSSLESS_FILES = {
+    "palette png": lambda x: encoded(Image.fromarray(x).convert("P"), "PNG"),
+    "rgba png": lambda x: encoded(np.dstack([rgb(x), x // 2]), "PNG"),
+    "grey and alpha png": lambda x: encoded(Image.fromarray(x).convert("LA"), "PNG"),
+    "16-bit png": lambda x: encoded(deep(x), "PNG"),
+    "16-bit rgb png": lambda x: by_opencv(deep(rgb(x)), ".png"),
+    "12 bits in a png": lambda x: encoded(deep(x, 16), "PNG"),
+    "12 bits and hot pixels": lambda x: encoded(with_hot_pixels(deep(x, 16), 65535), "PNG"),
+    "12-bit rgb and hot pixels": lambda x: by_opencv(with_hot_pixels(deep(rgb(x), 16), 65535), ".png"),
+    "png with garbled exif": lambda x: encoded(x, "PNG", exif=b"Exif\0\0garbled"),
+    "lzw tiff": lambda x: encoded(rgb(x), "TIFF", compression="tiff_lzw"),
+    "16-bit tiff": lambda x: tiff(deep(x), byteorder=">"),
+    "16-bit rgb bigtiff in tiles": lambda x: tiff(deep(rgb(x)), bigtiff=True, tile=(64, 64)),
+    "12 bits in a tiff": lambda x: tiff(deep(x, 16)),
+    "signed tiff": lambda x: tiff(x.astype(np.int16) * 64),
+    "float tiff": lambda x: tiff(x / np.float32(255)),
+    "float rgb tiff": lambda x: tiff(rgb(x) / np.float32(255)),
+    "double tiff and hot pixels": lambda x: tiff(with_hot_pixels(x / 255, 900)),
+    "whole numbers in a float tiff": lambda x: tiff(x.astype(np.float32)),
+    "tiff of two pages": lambda x: encoded(x, "TIFF", save_all=True, append_images=[Image.fromarray(~x)]),
     "webp": lambda x: encoded(x, "WEBP", lossless=True),
-    "float array": lambda x: x / 255,
-    "float array to 255": lambda x: x.astype(np.float32),
-    "int64 array": lambda x: x.astype(np.int64),
-    "uint16 array": lambda x: x.astype(np.uint16) * 257,
+    "bmp": lambda x: encoded(x, "BMP"),
+    "pgm": lambda x: encoded(x, "PPM"),
+    "text pgm": lambda x: by_opencv(x, ".pgm", cv2.IMWRITE_PXM_BINARY, 0),
+    "10-bit pgm": lambda x: b"P5\n# a comment\n320 216\n1023\n" + deep(x, 4).astype(">u2").tobytes(),
+    "ppm": lambda x: encoded(rgb(x), "PPM"),
+}
+LOSSY_FILES = {
+    "jpeg": lambda x: encoded(rgb(x), "JPEG", quality=98),
+    "grey jpeg and trailing data": lambda x: encoded(x, "JPEG", quality=98) + b"trailing data",
+    "progressive jpeg": lambda x: encoded(rgb(x), "JPEG", quality=98, progressive=True),
+    "cmyk jpeg": lambda x: encoded(Image.fromarray(x).convert("CMYK"), "JPEG", quality=98),
+    "jpeg of two pictures": lambda x: encoded(x, "MPO", quality=98, save_all=True, append_images=[Image.fromarray(~x)]),
+    "lossy webp": lambda x: encoded(x, "WEBP", quality=98),
+}
+IN_MEMORY = {
+    "bytearray": lambda x: bytearray(encoded(x, "PNG")),
+    "grey": lambda x: x,
+    "rgba": lambda x: np.dstack([rgb(x), x // 2]),
+    "float": lambda x: x / 255,
+    "float and hot pixels": lambda x: with_hot_pixels(x / 255, 50),
+    "float to 255": lambda x: x.astype(np.float32),
+    "float to 255 with alpha to 1": lambda x: np.dstack([rgb(x), np.ones(x.shape)]),
+    "int64": lambda x: x.astype(np.int64),
+    "uint16": deep,
+    "uint16 rgb": lambda x: deep(rgb(x)),
+    "big-endian 12 bits and hot pixels": lambda x: with_hot_pixels(deep(x, 16), 65535).astype(">u2"),
     "one channel": lambda x: x[:, :, None],
     "channels first": lambda x: np.stack([x] * 3),
-    "pillow image": lambda x: Image.fromarray(x).convert("P"),
     "torch batch": lambda x: torch.tensor(x / 255)[None, None],
     "column-major": np.asfortranarray,
+    "strided and reversed": lambda x: rgb(x[::-1]).repeat(2, axis=1)[::-1, ::2],
+    "pillow palette": lambda x: Image.fromarray(x).convert("P"),
+    "pillow 16-bit pgm": lambda x: Image.open(io.BytesIO(by_opencv(deep(x), ".pgm"))),
+}
+REFUSED_FILES = {
+    "gif": (lambda x: encoded(x, "GIF"), "not an image that matchserve reads"),
+    # As in a DNG or NEF file, the first image is marked as a reduced one.
+    "camera raw": (lambda x: tiff(x, subfiletype=1), "small preview"),
+    "floats of no known range": (lambda x: tiff(x / np.float32(40)), "float32 pixels from .* to 6.375"),
+    "floats around zero": (lambda x: tiff(x / np.float32(128) - 1), "float32 pixels from -"),
+    "floats with gaps": (lambda x: tiff(with_hot_pixels(x / np.float32(255), np.nan)), "from nan"),
+    "deep planes": (lambda x: tiff(deep(np.stack([x] * 3)), planarconfig="separate"), "separate planes"),
+    "half a png": (lambda x: encoded(x, "PNG")[:9000], "truncated"),
+    "half a jpeg": (lambda x: encoded(x, "JPEG")[:5000], "truncated"),
+    "half a cmyk jpeg": (lambda x: LOSSY_FILES["cmyk jpeg"](x)[:9000] + b"\xff\xd9", "truncated"),
+    "half a tiff": (lambda x: LOSSLESS_FILES["lzw tiff"](x)[:9000], "truncated"),
+    "half a heic": (lambda x: heic(x[:64, :64])[:-500], "truncated"),
 }
 
 
-@pytest.mark.parametrize("form", GREY_FORMS)
-def test_every_form_gives_the_same_features(client, small, form):
-    assert_same_features(client.extract(GREY_FORMS[form](small[0]), "sift"), client.extract(small[0], "sift"), 0)
+@pytest.mark.parametrize("form", LOSSLESS_FILES)
+def test_every_lossless_file_gives_the_same_features(extract_file, picture, clean, form):
+    assert_same_features(extract_file(LOSSLESS_FILES[form](picture)), clean, 0)
+
+
+@pytest.mark.parametrize("form", LOSSY_FILES)
+def test_every_lossy_file_gives_the_features_of_opencvs_pixels(extract_file, picture, form):
+    content = LOSSY_FILES[form](picture)
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE)
+    assert np.abs(pixels.astype(int) - picture).mean() < 2
+    assert_same_features(extract_file(content), extract_file(encoded(pixels, "PNG")), 0)
+
+
+@pytest.mark.parametrize("form", IN_MEMORY)
+def test_every_form_in_memory_gives_the_same_features(client, picture, clean, form):
+    assert_same_features(client.extract(IN_MEMORY[form](picture), "sift"), clean, 0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("form", REFUSED_FILES)
+def test_a_file_that_is_ambiguous_or_damaged_gets_its_cause(extract_file, picture, form):
+    make, cause = REFUSED_FILES[form]
+    with pytest.raises((InputError, InferenceServerException), match=f"(JPG|image) .*{cause}"):
+        extract_file(make(picture))
+
+
+def test_pixels_that_cannot_be_read_get_their_cause(picture):
+    half = Image.open(io.BytesIO(encoded(picture, "PNG")[:9000]))
+    for image, cause in (half, "truncated"), (torch.ones(9, 9, requires_grad=True), "detach"):
+        with pytest.raises(InputError, match=f"cannot read the pixels of photo .*{cause}"):
+            images.encode(image, "photo")
+
+
+def test_a_dim_16_bit_image_with_a_highlight_keeps_its_range():
+    pixels = np.full((200, 200), 2560, np.uint16)
+    pixels[:3, :3] = 51200
+    assert np.unique(load_view(encoded(pixels, "PNG"), (), "image").pixels).tolist() == [10, 200]
+
+
+def test_heic_is_read_and_drawn_upright(extract_file, picture):
+    exif = Image.Exif()
+    exif[ORIENTATION] = 6
+    content = heic(np.rot90(picture), exif=exif.tobytes())
+    shown = np.asarray(images.for_display(content, "photo")[0].convert("L"))
+    assert np.abs(shown.astype(int) - picture).mean() < 1
+    assert_same_features(extract_file(content), extract_file(encoded(shown, "PNG")), 0)
+
+
+def test_heic_without_its_extra_names_it(monkeypatch, picture):
+    content = heic(picture[:64, :64])
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(BadInput, match=r"image is HEIC.*pip install '\.\[heic\]'"):
+        load_view(content, (), "image")
+
+
+def test_hot_pixels_do_not_darken_a_drawing(picture):
+    shown, _ = images.for_display(LOSSLESS_FILES["12 bits and hot pixels"](picture), "photo")
+    assert np.abs(np.asarray(shown.convert("L"), int) - picture).mean() < 5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_jpeg_is_detected_upright_and_reported_as_stored(client, extract_file, small, orientation):
+    content = encoded(small[0][:120, :160], "JPEG", orientation)
+    stored = np.asarray(Image.open(io.BytesIO(content)))
+    found, expected = extract_file(content), client.extract(upright(stored, orientation), "sift")
+    assert found.image_size == (160, 120)
+    np.testing.assert_array_equal(found.descriptors, expected.descriptors)
+    # Pillow turns a ramp of each coordinate, and the ramps then tell where an upright position was stored.
+    ramps = np.dstack([upright(ramp, orientation) for ramp in np.indices(stored.shape, np.uint8)[::-1]])
+    x, y = np.rint(expected.keypoints).astype(int).T
+    np.testing.assert_allclose(found.keypoints, ramps[y, x], atol=0.501)
+    assert_same_features(client.extract(Image.open(io.BytesIO(content)), "sift"), found, 0)
+
+
+def test_one_pixel_has_no_keypoints(extract_file):
+    found = extract_file(encoded(np.full((1, 1), 9, np.uint8), "JPEG"))
+    assert (len(found), found.image_size) == (0, (1, 1))
+
+
+def test_a_long_strip_is_not_shrunk_to_nothing(extract_file, greys):
+    strip = np.zeros((50, 20000), np.uint8)
+    strip[:, 19000:19741] = greys[0][200:250]
+    found = extract_file(encoded(strip, "PNG"))
+    assert found.image_size == (20000, 50)
+    assert len(found) > 100
+    assert ((found.keypoints > (18950, 0)) & (found.keypoints < (19790, 50))).all()
+
+
+@pytest.fixture(scope="module")
+def fifty_megapixels(client, greys):
+    """A JPEG, and the features of its pixels as OpenCV reads and shrinks them."""
+    content = by_opencv(cv2.resize(greys[0], (8688, 5792)), ".jpg")
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE)
+    return content, client.extract(cv2.resize(pixels, (1600, 1067)), "sift")
+
+
+def test_fifty_megapixels(extract_file, fifty_megapixels):
+    content, expected = fifty_megapixels
+    found = extract_file(content)
+    assert (found.image_size, len(found)) == ((8688, 5792), 2048)
+    np.testing.assert_allclose(found.keypoints, rescaled(expected.keypoints, (1600, 1067), (8688, 5792)), atol=1e-2)
 
 
 def test_path_bytes_and_rgb_array_agree(client, photos, tmp_path):
@@ -69,12 +283,6 @@ def test_path_bytes_and_rgb_array_agree(client, photos, tmp_path):
     expected = client.extract(photos[0], "sift")
     for image in str(renamed), photos[0].read_bytes(), np.asarray(Image.open(photos[0])):
         assert_same_features(client.extract(image, "sift"), expected, 0)
-
-
-@pytest.mark.parametrize(("mode", "options"), [("RGB", {"progressive": True}), ("CMYK", {}), ("L", {})])
-def test_jpeg_variants_decode_to_the_picture(small, mode, options):
-    jpeg = encoded(Image.fromarray(small[0]).convert(mode), "JPEG", quality=98, **options)
-    assert np.abs(load_view(jpeg + b"trailing data", (), "image").pixels.astype(int) - small[0]).mean() < 2
 
 
 def test_a_jpeg_gives_opencvs_pixels_even_with_a_harmless_flaw(photos):
@@ -97,18 +305,19 @@ def test_the_quick_jpeg_header_says_what_pillow_wrote(size, mode, progressive, b
     exif.update(tags)
     options = {"progressive": progressive, "icc_profile": bytes(70_000), "exif": exif if tags else b""}
     jpeg = encoded(Image.new(mode, size), "JPEG", **options)
-    assert read_jpeg_header(jpeg) == (*size, mode == "RGB", tags.get(ORIENTATION, 1))
+    assert read_jpeg_header(jpeg) == (*size, tags.get(ORIENTATION, 1), len(mode))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM"])
 @given(st.integers(0, 250), st.binary(min_size=1, max_size=4))
-def test_a_damaged_jpeg_header_gives_an_image_or_a_message(position, damage):
-    jpeg = encoded(np.eye(16, dtype=np.uint8), "JPEG", 6)
-    for content in jpeg[:position], jpeg[:position] + damage + jpeg[position + len(damage) :]:
+def test_a_damaged_header_gives_an_image_or_a_message(kind, position, damage):
+    whole = encoded(np.eye(16, dtype=np.uint8), kind, 6)
+    for content in whole[:position], whole[:position] + damage + whole[position + len(damage) :]:
         try:
             assert load_view(content, (8, 8), "image").pixels.shape == (8, 8)
         except BadInput as error:
-            assert str(error).startswith("image is ")
+            assert re.fullmatch("image .+; .+", str(error))
 
 
 def test_an_orientation_in_xmp_alone_is_applied(small):
@@ -148,13 +357,11 @@ def test_colour_is_opencvs_in_rgb_order(photos, form):
     assert view.image_size == (177, 123)
 
 
-def test_images_that_would_decode_to_the_wrong_picture_are_refused(photos):
-    jpeg, planar = encoded(Image.open(photos[0]), "JPEG", quality=90), io.BytesIO()
-    planes = np.asarray(Image.open(photos[0])).transpose(2, 0, 1).astype(np.uint16) * 257
-    tifffile.imwrite(planar, planes, photometric="rgb", planarconfig="separate")
+def test_a_jpeg_that_has_lost_data_is_refused(photos):
+    jpeg = encoded(Image.open(photos[0]), "JPEG", quality=90)
     third = len(jpeg) // 3
-    for content in jpeg[:third] + jpeg[third + 8192 :], jpeg[:third] + jpeg[-2:], planar.getvalue():
-        with pytest.raises(BadInput, match=r"damaged|separate planes"):
+    for content in jpeg[:third] + jpeg[third + 8192 :], jpeg[:third] + jpeg[-2:]:
+        with pytest.raises(BadInput, match="damaged"):
             load_view(content, (), "image")
 
 
@@ -196,6 +403,26 @@ def test_the_edges_of_a_resized_view_map_to_the_edges_of_the_image(width, height
     view = make_view(np.zeros((height, width), np.uint8), orientation, tuple(resize))
     corners = view.in_image(np.array([(0, 0), view.pixels.shape[::-1]]) - 0.5)
     np.testing.assert_allclose(np.sort(corners, axis=0), [(-0.5, -0.5), (width - 0.5, height - 0.5)], atol=1e-3)
+
+
+SIDES = st.integers(8, 200)
+
+
+@given(SIDES, SIDES, st.integers(1, 8), st.lists(SIDES, min_size=1, max_size=2))
+def test_a_resized_pixel_maps_to_where_it_was_sampled(width, height, orientation, resize):
+    # Each pixel holds its own position, and interpolating a ramp is exact away from the edges.
+    positions = np.indices((height, width), np.float32)[::-1].transpose(1, 2, 0)
+    view = make_view(positions, orientation, tuple(resize))
+    mapped = view.in_image(np.argwhere(np.ones(view.pixels.shape[:2]))[:, ::-1].astype(np.float32))
+    np.testing.assert_allclose(mapped.clip(0, (width - 1, height - 1)), view.pixels.reshape(-1, 2), atol=1e-3)
+
+
+@given(SIDES, SIDES, st.integers(1, 8), st.lists(SIDES, max_size=2), st.integers(0, 2**32 - 1))
+def test_the_client_maps_keypoints_back_into_the_view(width, height, orientation, resize, seed):
+    view = make_view(np.zeros((height, width), np.uint8), orientation, tuple(resize))
+    size = view.pixels.shape[::-1]
+    keypoints = np.random.default_rng(seed).uniform(0, size, (20, 2)).astype(np.float32)
+    np.testing.assert_allclose(View(size, view.to_image).from_image(view.in_image(keypoints)), keypoints, atol=1e-3)
 
 
 @pytest.mark.parametrize(

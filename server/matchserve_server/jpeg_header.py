@@ -19,8 +19,8 @@ ORIENTATION_TAG, SHORT = 0x0112, 3
 class JpegHeader(NamedTuple):
     width: int
     height: int
-    is_colour: bool
     orientation: int
+    channels: int
 
 
 def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
@@ -44,7 +44,8 @@ def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
     if marker != START_OF_SCAN or len(frames) != 1 or orientation is None:
         return None
     bits, height, width, channels = frames[0]
-    return JpegHeader(width, height, channels == 3, orientation) if bits == 8 and channels in (1, 3) else None
+    is_ordinary = bits == 8 and channels in (1, 3) and width > 0 and height > 0
+    return JpegHeader(width, height, orientation, channels) if is_ordinary else None
 
 
 def _orientation(metadata: list[bytes]) -> int | None:

@@ -12,6 +12,9 @@ from matchserve_server.errors import BadInput
 
 MAX_KEYPOINTS = 4096
 MAX_PIXELS = 2**28
+# Room for an uncompressed 50-megapixel photo in 16-bit colour. The client has the same number.
+MAX_IMAGE_BYTES = 320_000_000
+MAX_PARAMETER_LENGTH = 100
 # Requests that may wait for each Triton model. The next is told at once that the server is busy.
 MAX_QUEUE_LENGTH = 256
 
@@ -29,7 +32,13 @@ class Settings:
 
     def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
         """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
-        for name in parameters:
+        for name, value in parameters.items():
+            # Messages quote both, and gRPC drops a long one.
+            if len(name) + len(str(value)) > MAX_PARAMETER_LENGTH:
+                raise BadInput(
+                    f"request parameter {name[:20]!r} is over the limit of {MAX_PARAMETER_LENGTH} characters; "
+                    "give a number or a size"
+                )
             if name not in accepted:
                 raise BadInput(f"unknown request parameter {name!r}; this model takes {', '.join(accepted)}")
         return _overridden(self, **parameters) if parameters else self

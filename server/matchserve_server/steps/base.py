@@ -1,5 +1,6 @@
 """What every step shares. It prepares each request alone, refusing bad input, then runs the good ones together."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from matchserve_server.matcher import Matcher
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
 
+# Triton counts a batch in requests, and a small request can ask for a very large image.
+BATCH_BYTES = 256 << 20
+
 
 @dataclass(frozen=True)
 class Request:
@@ -26,6 +30,10 @@ class Request:
 
 
 class Answering(Generic[Job]):
+    def bytes_for(self, request: Request) -> int:
+        """What the request's job will hold until its batch is answered, where that can dwarf the request."""
+        return 0
+
     def prepare(self, request: Request) -> Job:
         raise NotImplementedError
 
@@ -37,6 +45,26 @@ class Answering(Generic[Job]):
 
     def answer(self, requests: Sequence[Request]) -> list[Tensors | Exception]:
         """One answer for each request. Nothing that goes wrong with one reaches the others."""
+        return [answer for batch in self._within_memory(requests) for answer in self._answer_together(batch)]
+
+    def _within_memory(self, requests: Sequence[Request]) -> Sequence[Sequence[Request]]:
+        if len(requests) == 1:
+            return [requests]
+        batches: list[list[Request]] = [[]]
+        held = 0
+        for request in requests:
+            needed = 0
+            # `prepare` will meet the same fault, and report it.
+            with contextlib.suppress(Exception):
+                needed = self.bytes_for(request)
+            if held + needed > BATCH_BYTES and batches[-1]:
+                batches.append([])
+                held = 0
+            batches[-1].append(request)
+            held += needed
+        return batches
+
+    def _answer_together(self, requests: Sequence[Request]) -> list[Tensors | Exception]:
         answers: dict[int, Tensors | Exception] = {}
         jobs: dict[int, Job] = {}
         for index, request in enumerate(requests):
