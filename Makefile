@@ -13,6 +13,9 @@ WEIGHTS ?=
 RUN = $(if $(VENV),$(VENV)/bin/)python
 installed = $(if $(VENV),$(VENV)/installed-$(1))
 
+# The tests of the deployment files run programs that pip does not have. Without micromamba, they look on PATH.
+TOOLS = $(if $(shell command -v micromamba),$(HOME)/.cache/matchserve-tests/tools/installed)
+
 # Paths reach the commands through the environment, so that neither make nor the shell interprets them.
 unexport A B WEIGHTS
 export GIVEN_A := $(value A)
@@ -22,12 +25,12 @@ export GIVEN_WEIGHTS := $(value WEIGHTS)
 .PHONY: dev demo test test-gpu lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs benchmark-scatter
 .NOTPARALLEL:
 
-dev: $(call installed,dev)
+dev: $(call installed,dev) $(TOOLS)
 
 demo: $(call installed,$(EXTRA))
 	@$(RUN) scripts/demo.py --a="$$GIVEN_A" --b="$$GIVEN_B" --weights="$$GIVEN_WEIGHTS" --engine=$(ENGINE)
 
-test: $(call installed,dev)
+test: dev
 	$(RUN) -m pytest $(ARGS)
 
 test-gpu: $(call installed,dev)
@@ -60,6 +63,10 @@ $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
 	@# Else a checkout named matchserve hides the package from scripts run in the folder above it.
 	@echo "$$PWD/client" >"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/matchserve-client.pth"
 	@touch $@
+
+%/tools/installed:
+	micromamba create --quiet --yes --prefix "$(@D)" --channel conda-forge docker-compose kustomize prometheus
+	@touch "$@"
 
 $(VENV)/bin/pip:
 	$(or $(PYTHON),$(error matchserve needs Python 3.10, 3.11 or 3.12; install one, or name it with PYTHON=)) -m venv $(VENV)
