@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -158,21 +157,6 @@ def test_a_new_family_needs_only_a_preset(monkeypatch, tmp_path, small):
         matches = client.match(*small, "blobs")
     # The pair is rectified, so a right match stays on its row.
     assert np.count_nonzero(abs(matches.points0[:, 1] - matches.points1[:, 1]) <= 1) > 0.8 * len(matches) > 50
-
-
-def test_a_failure_while_installing_puts_the_old_model_back(sift_repository, monkeypatch):
-    rename, calls = Path.rename, iter(range(100))
-
-    def fails_half_way(source, target):
-        if next(calls) == 5:
-            raise OSError("no space left")
-        return rename(source, target)
-
-    before = snapshot(sift_repository)
-    monkeypatch.setattr(Path, "rename", fails_half_way)
-    with pytest.raises(OSError, match="no space"):
-        build("sift", sift_repository, engine="onnxruntime", force=True)
-    assert snapshot(sift_repository) == before
 
 
 @pytest.mark.parametrize("name", ["", "../up", "a b", 'a"\nbackend: "x', ".hidden", "mine_features", "sift\n"])

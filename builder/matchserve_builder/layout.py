@@ -1,16 +1,12 @@
 """Writes a model's Triton folders, and moves them into a repository all together or not at all."""
 
-import contextlib
-import fcntl
-import os
 import re
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matchserve_builder.configs import config_text, networks_of, runs_python
-from matchserve_server import check, conversion
+from matchserve_server import check, conversion, replacement
 from matchserve_server.errors import BadInput, Failure
 from matchserve_server.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
 from matchserve_server.repository import RESERVED_SUFFIXES, ROLE_PARAMETER, Role, roles_of, version_folder
@@ -18,7 +14,6 @@ from matchserve_server.stored import stored_folders
 
 CONFIG = "config.pbtxt"
 MODEL_PY = 'from matchserve_server.triton_model import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
-STAGING_PREFIX = ".building-"
 
 
 def name_from(file: Path) -> str:
@@ -34,6 +29,11 @@ def require_usable_name(repository: Path, name: str, *, converted: bool = False)
         raise BadInput(
             f"{name!r} ends like the parts of a model ({', '.join(RESERVED_SUFFIXES)}); choose another --name"
         )
+    replacement.recover(repository)
+    _require_free(repository, name, converted)
+
+
+def _require_free(repository: Path, name: str, converted: bool) -> None:
     for role in Role:
         folder = repository / role.model_name(name)
         if folder.exists() and not _is_ours(folder):
@@ -86,38 +86,14 @@ def install(manifest: Manifest, built: Path, repository: Path) -> None:
 
 
 def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Path], None]) -> None:
-    """`write` makes the new folders under the path that it is given. A model that it leaves out is removed."""
-    repository.mkdir(parents=True, exist_ok=True)
-    with _locked(repository), tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=repository) as temporary:
-        new, old = Path(temporary, "new"), Path(temporary, "old")
-        old.mkdir()
-        write(new)
-        moved: list[tuple[Path, Path]] = []
-        try:
-            for model in models:
-                for source, target in (repository / model, old / model), (new / model, repository / model):
-                    if source.exists():
-                        moved.append((source, target))
-                        source.rename(target)
-        except BaseException:
-            for source, target in reversed(moved):
-                if not source.exists():
-                    target.rename(source)
-            raise
+    """`write` makes the new folders under the path that it is given. The first of `models` is the build's name."""
 
+    def write_if_still_free(staging: Path) -> None:
+        write(staging)
+        # Another build may have taken the name since this one began.
+        _require_free(repository, models[0], any(staging.glob(f"*/*/{conversion.FILE_NAME}")))
 
-@contextlib.contextmanager
-def _locked(repository: Path) -> Iterator[None]:
-    descriptor = os.open(repository, os.O_RDONLY)
-    try:
-        # Some network file systems cannot lock a folder; builds there must simply not overlap.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for abandoned in repository.glob(f"{STAGING_PREFIX}*"):
-                shutil.rmtree(abandoned)
-        yield
-    finally:
-        os.close(descriptor)
+    replacement.replace_folders(repository, models, write_if_still_free)
 
 
 def _write_folders(manifest: Manifest, built: Path, repository: Path) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_server.errors import BadInput, Failure, for_repository
+from matchserve_server.replacement import recover
 
 COMMANDS = {
     "build": build,
@@ -45,6 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        recover(options.repository)
         options.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
