@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,98 +14,171 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
 from matchserve.connection import Connection, Deadline
+from matchserve_server.errors import BadInput, Failure
 from matchserve_server.feature_cache import CPU_MEGABYTES
-from matchserve_server.launch import executable
-from support.running import COMMAND, all_at_once, matchserve, port_options
+from matchserve_server.launch import executable, server
+from matchserve_server.launch.endpoints import Tls
+from matchserve_server.launch.server import running_server
+from support.running import all_at_once, matchserve, port_options
+from support.serving import serving
 
 
-@contextlib.contextmanager
-def serving(repository, *, wait=True):
-    command = [*COMMAND, "serve", "--repository", repository, *port_options()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            if wait:
-                line = process.stdout.readline()
-                assert line.startswith("Ready at "), process.stderr.read()
-                process.url = line.split()[2]
-            yield process
-        finally:
-            process.terminate()
+@pytest.fixture
+def one_model(sift_repository):
+    """Only the Triton model `sift`, which is one process to start instead of five."""
+    for folder in sift_repository.glob("sift_*"):
+        shutil.rmtree(folder)
+    return sift_repository
 
 
 def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
-def shared_memory():
-    return set(Path("/dev/shm").iterdir())
-
-
 def triton_of(process):
-    return next(child for child in descendants(process) if child.name() == "tritonserver")
+    return next((child for child in descendants(process) if child.name() == "tritonserver"), None)
+
+
+def listening(process):
+    sockets = [one for one in triton_of(process).net_connections() if one.status == psutil.CONN_LISTEN]
+    return sorted(one.laddr.ip.removeprefix("::ffff:") for one in sockets)
+
+
+def files_of(process):
+    """The scratch folder and the shared memory that this server's Triton has mapped, whatever it is called."""
+    if not (tritonserver := triton_of(process)):
+        return []
+    (models,) = (word for word in tritonserver.cmdline() if word.startswith("--model-repository="))
+    regions = [Path(one.path) for one in tritonserver.memory_maps() if one.path.startswith("/dev/shm/")]
+    return regions and [Path(models.partition("=")[2]).parent, *regions]
+
+
+def is_alive(child):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return child.is_running() and child.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def leaving_nothing(process):
+    children, files = descendants(process), files_of(process)
+    assert files
+    assert all(file.exists() for file in files)
+    yield children
+    assert not any(map(is_alive, children))
+    assert not [file for file in files if file.exists()]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_stopping_leaves_nothing(sift_repository, photos, number):
-    before = shared_memory()
-    with serving(sift_repository) as process, Client(process.url) as client:
-        assert len(client.match(*photos)) > 300
-        children = descendants(process)
-        listening = [c.laddr.ip for c in triton_of(process).net_connections() if c.status == psutil.CONN_LISTEN]
-        assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 3
-        assert shared_memory() > before
-        process.send_signal(number)
-        assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        if number == signal.SIGKILL:
-            psutil.wait_procs(children, timeout=30)
-        assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
-        assert shared_memory() == before
-
-
-def test_stray_folders_are_not_models(sift_repository):
-    for name in ".building-abandoned", ".ipynb_checkpoints", "weights":
-        (sift_repository / name).mkdir()
-    with serving(sift_repository) as process, Client(process.url) as client:
+def test_stopping_leaves_nothing(one_model, small, number):
+    for stray in ".building-abandoned", ".ipynb_checkpoints", "weights":
+        (one_model / stray).mkdir()
+    # With --reload there are copies to remove too.
+    with serving(one_model, *["--reload"] * (number != signal.SIGINT)) as process, Client(process.url) as client:
         assert client.models() == ["sift"]
+        assert len(client.match(*small)) > 100
+        assert listening(process) == ["127.0.0.1"] * 3
+        with leaving_nothing(process) as children:
+            process.send_signal(number)
+            assert process.wait(60) == (-number if number == signal.SIGKILL else 0)
+            while number == signal.SIGKILL and any(map(is_alive, children)):
+                time.sleep(0.05)
 
 
 def test_stopping_while_models_load_leaves_nothing(sift_repository):
-    before = shared_memory()
     with serving(sift_repository, wait=False) as process:
-        while shared_memory() == before and process.poll() is None:
-            time.sleep(0.01)
-        children = descendants(process)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
-        assert not [child for child in children if child.is_running()]
-        assert shared_memory() == before
+        while not files_of(process):
+            time.sleep(0.02)
+        with leaving_nothing(process):
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 0
+        assert not process.stdout.read()
+
+
+def test_a_crash_is_reported_and_cleared_up(one_model):
+    with serving(one_model) as process, leaving_nothing(process):
+        triton_of(process).kill()
+        assert process.wait(60) == 1
+        assert "tritonserver stopped" in process.stderr.read()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(server, "UNNOTICED_DEATH_SECONDS", 0.5)
+
+
+def test_so_is_the_loss_of_a_models_process(one_model, impatient):
+    with running_server(one_model) as running, leaving_nothing(running._process) as children:
+        next(child for child in children if child.name().startswith("triton_python")).kill()
+        with pytest.raises(Failure, match="lost a model's process"):
+            running.wait()
+
+
+def test_a_model_that_crashes_while_loading_does_not_hang_the_start(one_model, impatient):
+    # Triton prefers a model's own stub to the backend's.
+    stub = one_model / "sift/triton_python_backend_stub"
+    stub.write_text("#!/bin/sh\nexit 1\n")
+    stub.chmod(0o755)
+    with pytest.raises(Failure, match="lost a model's process"), running_server(one_model):
+        pass
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Self-signed certificates and their keys."""
+    folder = tmp_path_factory.mktemp("tls")
+    for name in "server", "client":
+        command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -days 1"
+        files = f"-addext subjectAltName=IP:127.0.0.2 -keyout {name}.key -out {name}.crt"
+        subprocess.run([*command.split(), *files.split()], cwd=folder, check=True, capture_output=True)
+    encrypt = "openssl pkey -in server.key -aes128 -passout pass:secret -out encrypted.key"
+    subprocess.run(encrypt.split(), cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("mutual", [False, True])
+def test_tls_admits_whom_it_should(one_model, pem, mutual):
+    def is_admitted(**credentials):
+        with triton.InferenceServerClient(process.url, **credentials) as client:
+            try:
+                return client.is_model_ready("sift", client_timeout=30)
+            except InferenceServerException:
+                return False
+
+    options = [f"--tls-cert={pem}/server.crt", f"--tls-key={pem}/server.key"]
+    # Loopback too, yet not the address that HTTP is kept to.
+    with serving(one_model, "--host=127.0.0.2", *options, *[f"--tls-client-ca={pem}/client.crt"] * mutual) as process:
+        trusting = {"ssl": True, "root_certificates": pem / "server.crt"}
+        assert not is_admitted()
+        assert is_admitted(**trusting) != mutual
+        assert is_admitted(**trusting, private_key=pem / "client.key", certificate_chain=pem / "client.crt")
+        assert is_admitted(**trusting, private_key=pem / "server.key", certificate_chain=pem / "server.crt") != mutual
+        assert listening(process) == ["127.0.0.1", "127.0.0.2", "127.0.0.2"]
 
 
 @pytest.mark.parametrize(
-    ("victim", "message"), [("tritonserver", "tritonserver stopped"), ("triton_python", "lost a model's process")]
+    ("files", "message"),
+    [
+        (["server.crt", "client.key"], "its own key"),
+        (["server.crt", "encrypted.key"], "the key is encrypted"),
+        (["missing.crt", "server.key"], "No such file"),
+        (["server.crt", "server.key", "client.key"], "give --tls-client-ca PEM certificates"),
+    ],
 )
-def test_a_crash_is_reported_and_cleared_up(sift_repository, victim, message):
-    before = shared_memory()
-    with serving(sift_repository) as process:
-        children = descendants(process)
-        next(child for child in children if child.name().startswith(victim)).kill()
-        assert process.wait(60) == 1
-        assert message in process.stderr.read()
-        assert not [child for child in children if child.is_running()]
-        assert shared_memory() == before
+def test_files_that_tls_cannot_use_are_named(pem, files, message):
+    with pytest.raises(BadInput, match=message):
+        Tls(*(pem / file for file in files)).require_usable()
 
 
-def test_a_model_that_crashes_while_loading_does_not_hang_the_start(sift_repository):
-    # Triton prefers a model's own stub to the backend's.
-    stub = sift_repository / "sift_pad/triton_python_backend_stub"
-    stub.write_text("#!/bin/sh\nexit 1\n")
-    stub.chmod(0o755)
-    result = matchserve("serve", "--repository", sift_repository, *port_options())
-    assert result.returncode == 1
-    assert "lost a model's process" in result.stderr
+def test_half_of_the_tls_options_do_not_serve_in_the_clear(one_model, pem):
+    result = matchserve("serve", "--repository", one_model, "--tls-client-ca", pem / "client.crt", *port_options())
+    assert result.returncode == 2
+    assert "give both --tls-cert and --tls-key" in result.stderr
 
 
 def test_no_command_is_printed_that_triton_would_misread(repository):
@@ -122,22 +196,40 @@ def test_a_busy_port_is_named(sift_repository):
     assert "--http-port" in result.stderr
 
 
-def test_a_damaged_network_is_refused_with_the_command_that_mends_it(sift_repository):
-    (sift_repository / "sift_matcher/1/matcher.onnx").write_bytes(b"damaged")
-    result = matchserve("serve", "--repository", sift_repository, *port_options())
+def test_a_damaged_network_is_refused_with_the_command_that_mends_it(one_model):
+    (one_model / "sift/1/matcher.onnx").write_bytes(b"damaged")
+    result = matchserve("serve", "--repository", one_model, *port_options())
     assert result.returncode == 1
     assert result.stderr.endswith(
-        f"{sift_repository}/sift_matcher/1/matcher.onnx is missing or damaged; "
-        f"rebuild it with `matchserve build sift --engine onnxruntime --repository={sift_repository}`\n"
+        f"{one_model}/sift/1/matcher.onnx is missing or damaged; "
+        f"rebuild it with `matchserve build sift --engine onnxruntime --repository={one_model}`\n"
     )
 
 
+def test_what_triton_itself_refuses_gets_that_command_too(one_model):
+    (one_model / "sift/config.pbtxt").write_text("max_batch_size: many")
+    message = r"cannot load sift \(.*config.pbtxt\); rebuild it with `matchserve build sift .* --force`"
+    with pytest.raises(Failure, match=message), running_server(one_model):
+        pass
+
+
+def test_a_plan_for_the_stock_backend_is_checked_before_triton_starts(sift_repository, monkeypatch):
+    (sift_repository / "sift_matcher/config.pbtxt").write_text('platform: "tensorrt_plan"')
+    (sift_repository / "sift_matcher/1/matcher.onnx").write_bytes(b"damaged")
+    with pytest.raises(Failure, match="needs Triton's tensorrt backend"), running_server(sift_repository):
+        pass
+    (sift_repository / "tritonserver").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(sift_repository))
+    with pytest.raises(Failure, match="damaged; rebuild it with `matchserve build"), running_server(sift_repository):
+        pass
+
+
 def test_a_manifest_from_a_later_release_is_refused(sift_repository):
-    path = sift_repository / "sift/1/manifest.json"
+    path = sift_repository / "sift_pad/1/manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     result = matchserve("serve", "--repository", sift_repository, *port_options())
     assert result.returncode == 1
-    assert "format version 2, from a later matchserve" in result.stderr
+    assert "format version 99, from a later matchserve" in result.stderr
 
 
 def test_a_tritonserver_on_path_comes_first(tmp_path, monkeypatch):

@@ -4,8 +4,14 @@ import argparse
 import contextlib
 import re
 import shlex
+from functools import partial
+from typing import TYPE_CHECKING
 
-from matchserve_cli.common import add_repository_option, build_default_model, say
+from matchserve_cli.common import DEFAULT_REPOSITORY, add_repository_option, build_default_model, say, user_path
+from matchserve_server.errors import BadInput, for_repository
+
+if TYPE_CHECKING:
+    from matchserve_server.launch.endpoints import Tls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for service, port in ("grpc", 8001), ("http", 8000), ("metrics", 8002):
         parser.add_argument(f"--{service}-port", type=_port, default=port, metavar="PORT", help=f"default: {port}")
+    parser.add_argument("--reload", action="store_true", help="take up models as they are built, added or removed")
     parser.add_argument("--verbose", action="store_true", help="show Triton's whole log, not only its errors")
     parser.add_argument("--print-command", action="store_true", help="print the plain tritonserver command, and exit")
     parser.add_argument("triton_options", nargs="*", metavar="-- OPTION", help="options to pass on to tritonserver")
+    tls = parser.add_argument_group("TLS for gRPC, which keeps HTTP on loopback")
+    for flag, holds in (
+        ("cert", "the server's certificate chain"),
+        ("key", "its private key"),
+        ("client-ca", "admit only clients with a certificate from this authority"),
+    ):
+        tls.add_argument(f"--tls-{flag}", type=user_path, metavar="F.pem", help=holds)
 
 
 def _port(text: str) -> int:
@@ -28,16 +42,29 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _tls(options: argparse.Namespace) -> "Tls | None":
+    from matchserve_server.launch.endpoints import Tls
+
+    if options.tls_cert and options.tls_key:
+        return Tls(options.tls_cert, options.tls_key, options.tls_client_ca)
+    if options.tls_cert or options.tls_key or options.tls_client_ca:
+        raise BadInput("TLS needs a certificate and its key; give both --tls-cert and --tls-key")
+    return None
+
+
 def run(options: argparse.Namespace) -> None:
     from matchserve_server.launch.endpoints import Endpoints
     from matchserve_server.launch.executable import find_tritonserver
+    from matchserve_server.launch.reloading import reloading_server
     from matchserve_server.launch.server import running_server
     from matchserve_server.stored import read_description, stored_folders
 
     repository = options.repository
-    endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port)
+    endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port, _tls(options))
     executable = find_tritonserver()
     if options.print_command:
+        if options.reload:
+            raise BadInput("a plain tritonserver cannot do what --reload does; leave out one of the two options")
         variables = [f"{name}={value}" for name, value in executable.environment().items()]
         command = executable.command(repository, [*endpoints.options(), *options.triton_options])
         print(shlex.join(["env", *variables, *command]))
@@ -54,10 +81,14 @@ def run(options: argparse.Namespace) -> None:
         if options.verbose or (ready and not re.match(r"[IW]\d{4} |[+|]|$", line)):
             say(line)
 
+    def report(line: str) -> None:
+        say(line if repository == DEFAULT_REPOSITORY else for_repository(line, repository))
+
+    start = partial(reloading_server, report=report) if options.reload else running_server
     with (
         contextlib.suppress(KeyboardInterrupt),
-        running_server(repository, endpoints, extra_options=options.triton_options, on_log=show) as server,
+        start(repository, endpoints, extra_options=options.triton_options, on_log=show) as server,
     ):
         ready = True
-        print(f"Ready at {server.url} (gRPC): {', '.join(models)}", flush=True)
+        print(f"Ready at {server.url} (gRPC{' with TLS' if endpoints.tls else ''}): {', '.join(models)}", flush=True)
         server.wait()

@@ -1,5 +1,6 @@
 """Every model that matchserve has put in a repository, of either kind."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from matchserve_server import conversion, manifest
@@ -13,10 +14,19 @@ def stored_folders(repository: Path) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for folder in sorted(repository.glob(f"*/{VERSION}")):
         name = folder.parent.name.removesuffix(features)
-        described = (folder / manifest.FILE_NAME).exists() or (folder / conversion.FILE_NAME).exists()
-        if described and not name.endswith(RESERVED_SUFFIXES):
+        if _is_described(folder) and not name.endswith(RESERVED_SUFFIXES):
             folders.setdefault(name, folder)
     return folders
+
+
+def descriptions(models: Mapping[str, Path]) -> dict[str, manifest.Manifest | conversion.Conversion]:
+    """Of those Triton models that are ours."""
+    folders = {name: folder / VERSION for name, folder in models.items()}
+    return {name: read_description(folder) for name, folder in folders.items() if _is_described(folder)}
+
+
+def _is_described(folder: Path) -> bool:
+    return (folder / manifest.FILE_NAME).exists() or (folder / conversion.FILE_NAME).exists()
 
 
 def read_description(folder: Path) -> manifest.Manifest | conversion.Conversion:

@@ -2,11 +2,47 @@
 
 import contextlib
 import socket
+import ssl
 from dataclasses import dataclass
+from pathlib import Path
 
 from matchserve_server.errors import BadInput
 
 LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. With `client_ca`, a client must show a certificate that it signed."""
+
+    certificate: Path
+    key: Path
+    client_ca: Path | None = None
+
+    def options(self) -> list[str]:
+        files = {"server-cert": self.certificate, "server-key": self.key, "root-cert": self.client_ca}
+        mode = "--grpc-use-ssl-mutual=true" if self.client_ca else "--grpc-use-ssl=true"
+        return [mode, *(f"--grpc-{name}={path.absolute()}" for name, path in files.items() if path)]
+
+    def require_usable(self) -> None:
+        """Triton would load every model, and then call the port busy."""
+
+        def refuse_password() -> str:
+            raise OSError("the key is encrypted")
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, refuse_password)
+        except OSError as error:
+            raise BadInput(
+                f"cannot use {self.certificate} with {self.key} ({error}); "
+                "give --tls-cert a PEM certificate, and --tls-key its own key, unencrypted"
+            ) from error
+        try:
+            if self.client_ca:
+                context.load_verify_locations(self.client_ca)
+        except OSError as error:
+            raise BadInput(f"cannot use {self.client_ca} ({error}); give --tls-client-ca PEM certificates") from error
 
 
 @dataclass(frozen=True)
@@ -17,40 +53,60 @@ class Endpoints:
     grpc_port: int = 8001
     http_port: int | None = 8000
     metrics_port: int | None = 8002
+    tls: Tls | None = None
 
     @property
     def ports(self) -> dict[str, int | None]:
         return {"grpc": self.grpc_port, "http": self.http_port, "metrics": self.metrics_port}
 
     @property
+    def _local_host(self) -> str:
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
+
+    @property
     def url(self) -> str:
         """Where a client on this machine finds the gRPC service."""
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
-        return f"{_bracketed(host)}:{self.grpc_port}"
+        return f"{_bracketed(self._local_host)}:{self.grpc_port}"
+
+    def _host_of(self, service: str) -> str:
+        # Triton's HTTP service has no TLS, and would be a way around it.
+        return LOOPBACK if self.tls and service == "http" else self.host
 
     def options(self) -> list[str]:
-        options = []
+        options = self.tls.options() if self.tls else []
         for service, port in self.ports.items():
             if port is None:
                 options.append(f"--allow-{service}=false")
             else:
-                host = _bracketed(self.host) if service == "grpc" else self.host
+                host = _bracketed(self.host) if service == "grpc" else self._host_of(service)
                 options += [f"--{service}-address={host}", f"--{service}-port={port}"]
         return options
 
-    def require_free(self) -> None:
+    def require_usable(self) -> None:
         """Triton would find out only after loading every model."""
+        if self.tls:
+            self.tls.require_usable()
         with contextlib.ExitStack() as held:
             for service, port in self.ports.items():
                 if port is None:
                     continue
-                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                host = self._host_of(service)
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
                 try:
-                    held.enter_context(socket.create_server((self.host, port), family=family))
+                    held.enter_context(socket.create_server((host, port), family=family))
                 except (OSError, OverflowError) as error:
                     raise BadInput(
-                        f"cannot listen on {self.host} port {port} ({error}); choose another --{service}-port or --host"
+                        f"cannot listen on {host} port {port} ({error}); choose another --{service}-port or --host"
                     ) from error
+
+    def are_open(self) -> bool:
+        """Triton listens only once its models are ready. Asking over gRPC could need a client's certificate."""
+        try:
+            with socket.create_connection((self._local_host, self.grpc_port), timeout=2) as connection:
+                # A free port can be handed to the caller, which then connects to itself.
+                return bool(connection.getsockname() != connection.getpeername())
+        except OSError:
+            return False
 
 
 def _bracketed(host: str) -> str:

@@ -3,34 +3,39 @@
 import contextlib
 import dataclasses
 import os
+import queue
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import grpc
 import psutil
-from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from matchserve_server.engines.requirements import require_engine
 from matchserve_server.errors import Failure
 from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
-from matchserve_server.repository import VERSION
-from matchserve_server.stored import read_description, stored_folders
+from matchserve_server.launch.servable import servable
+from matchserve_server.manifest import Built
+from matchserve_server.replacement import whole_models
+from matchserve_server.repository import require_folder
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900
 UNNOTICED_DEATH_SECONDS = 5
 LOG_LINES_KEPT = 400
+MODELS = "models"
 # Triton logs these as errors on every machine without a GPU.
 HARMLESS = re.compile("CudaDriverHelper has not been initialized|unable to create stream for")
+LOAD_FAILURE = re.compile(
+    r"""(?:failed to load|Poll failed for model directory) '([^']+)'(?: version \d+)?: (.+?)"?$""", re.M
+)
 
 LogListener = Callable[[str], object]
 
@@ -44,6 +49,7 @@ class Server:
         self._process = process
         self._dead_since: dict[int, float] = {}
         self._log: deque[str] = deque(maxlen=LOG_LINES_KEPT)
+        self._overheard: queue.SimpleQueue[str] | None = None
         self._reader = threading.Thread(target=self._read_log, args=(aliases, on_log), daemon=True)
         self._reader.start()
 
@@ -55,28 +61,43 @@ class Server:
                 for alias, known in aliases.items():
                     line = line.replace(alias, known)
                 self._log.append(line)
+                if overheard := self._overheard:
+                    overheard.put(line)
                 # Reading must go on even if nobody listens any more, or Triton blocks on a full pipe.
                 with contextlib.suppress(OSError, ValueError):
                     if on_log:
                         on_log(line)
 
-    def wait_until_ready(self) -> None:
+    @contextlib.contextmanager
+    def overhearing(self) -> Iterator["queue.SimpleQueue[str]"]:
+        """The lines that Triton logs during the block."""
+        self._overheard = queue.SimpleQueue()
+        try:
+            yield self._overheard
+        finally:
+            self._overheard = None
+
+    def wait_until_ready(self, endpoints: Endpoints, built: Mapping[str, Built]) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not _is_ready(self.url):
+        while not endpoints.are_open():
             if self._process.poll() is not None:
-                raise self._failure("could not start")
+                raise self._failure("could not start", built)
             if time.monotonic() > deadline:
                 raise Failure(f"tritonserver was not ready after {START_SECONDS} s; run `matchserve serve --verbose`")
             self._require_live_models()
-            time.sleep(0.1)
+            time.sleep(0.05)
+
+    def is_running(self) -> bool:
+        """Fails if any part of the server has crashed."""
+        if self._process.poll() is None:
+            self._require_live_models()
+        elif self._process.returncode != 0:
+            raise self._failure("stopped")
+        return self._process.returncode is None
 
     def wait(self) -> None:
-        """Block while the server runs, and fail if any part of it crashes."""
-        while self._process.poll() is None:
-            self._require_live_models()
+        while self.is_running():
             time.sleep(1)
-        if self._process.returncode != 0:
-            raise self._failure("stopped")
 
     def _require_live_models(self) -> None:
         """Triton may wait for ever on a model's process that has died, or go on calling that model ready."""
@@ -102,42 +123,40 @@ class Server:
         self._process.wait()
         self._reader.join()
 
-    def _failure(self, what: str) -> Failure:
+    def _failure(self, what: str, built: Mapping[str, Built] | None = None) -> Failure:
         self._reader.join()
-        log = "\n".join(self._log)
-        ours = re.search(r"\b(?:Failure|BadInput): (.+?)(?:\\n|$)", log, re.MULTILINE)
-        if ours:
-            return Failure(ours[1])
-        errors = [line for line in self._log if re.match(r"E\d{4} ", line) and not HARMLESS.search(line)] or list(
-            self._log
-        )[-5:]
         return Failure(
-            f"tritonserver {what} (status {self._process.returncode}); `matchserve serve --verbose` shows its log. "
-            "It said:\n" + "\n".join(errors[:5])
+            explanation(self._log, built or {})
+            or f"tritonserver {what} (status {self._process.returncode}); `matchserve serve --verbose` shows its log. "
+            "It said:\n"
+            + "\n".join(_errors(self._log)[:5] or list(self._log)[-5:])
         )
 
 
-def _is_ready(url: str) -> bool:
-    # A channel of its own each time, because gRPC backs off from an address that has refused it.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    with grpc.insecure_channel(url, options=options) as channel:
-        try:
-            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            return bool(stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=2).ready)
-        except grpc.RpcError:
-            return False
+def _errors(log: Iterable[str]) -> list[str]:
+    return [line for line in log if re.match(r"E\d{4} ", line) and not HARMLESS.search(line)]
 
 
-def _link_models(scratch: Path, repository: Path, only: Sequence[str] | None) -> Path:
-    """The repository under a path that Triton can use, whatever characters its own path holds."""
-    models = scratch / "models"
-    models.mkdir()
-    # Triton takes every folder for a model, even .git or that of a build in progress.
-    for folder in repository.absolute().iterdir():
-        is_model = (folder / "config.pbtxt").exists() or (folder / VERSION).exists()
-        if is_model and (only is None or folder.name in only):
-            (models / folder.name).symlink_to(folder)
-    return models
+def explanation(log: Iterable[str], built: Mapping[str, Built]) -> str | None:
+    """Why one of our models did not load: in its own words, or else in Triton's, which offer no remedy."""
+    text = "\n".join(log)
+    if ours := re.search(r"\b(?:Failure|BadInput): (.+?)(?:\\n|$)", text, re.MULTILINE):
+        return ours[1]
+    for name, reason in LOAD_FAILURE.findall(text):
+        if name in built:
+            return f"Triton cannot load {name} ({reason}); rebuild it with `{built[name].rebuild_command} --force`"
+    return None
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For one server, under a path that Triton can use. Its supervisor removes it even if this process is killed."""
+    path = tempfile.mkdtemp(prefix="matchserve-", dir=None if is_plain(Path(tempfile.gettempdir())) else "/tmp")
+    try:
+        Path(path, MODELS).mkdir()
+        yield Path(path)
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -153,37 +172,55 @@ def running_server(
 
     Without `endpoints` the server is private: gRPC alone, on a free loopback port, and stopped without delay.
     """
+    require_folder(repository)
+    with contextlib.ExitStack() as running:
+        # Builds wait meanwhile, or Triton could load some of a model's folders before one and some after.
+        with whole_models(repository) as found:
+            models = {name: folder for name, folder in found.items() if only is None or name in only}
+            server = running.enter_context(
+                server_of(models, servable(models), repository, endpoints, extra_options, on_log)
+            )
+        yield server
+
+
+@contextlib.contextmanager
+def server_of(
+    models: Mapping[str, Path],
+    built: Mapping[str, Built],
+    repository: Path,
+    endpoints: Endpoints | None,
+    extra_options: Sequence[str],
+    on_log: LogListener | None,
+    scratch: Path | None = None,
+) -> Iterator[Server]:
+    """Triton gets links to `models`, in the scratch folder. Its messages name `repository` as their place."""
     private = endpoints is None
     endpoints = endpoints or Endpoints(LOOPBACK, free_port(), None, None)
     executable = find_tritonserver()
-    endpoints.require_free()
-    for name, folder in stored_folders(repository).items():
-        if only is None or {name, folder.parent.name} & set(only):
-            require_engine(read_description(folder))
-
-    scratch = Path(
-        tempfile.mkdtemp(prefix="matchserve-", dir=None if is_plain(Path(tempfile.gettempdir())) else "/tmp")
-    )
-    if executable.backends:
-        (scratch / "backends").symlink_to(executable.backends)
-        executable = dataclasses.replace(executable, backends=scratch / "backends")
-    shared_memory = f"--backend-config=python,shm-region-prefix-name={scratch.name}-"
-    models = _link_models(scratch, repository, only)
-    # Completing configs starts every Python model twice. Ours need none of it, but a user's own might.
-    quick = ["--disable-auto-complete-config"] if private else []
-    command = executable.command(models, [*endpoints.options(), shared_memory, *quick, *extra_options])
-    process = subprocess.Popen(
-        [sys.executable, "-I", supervisor.__file__, str(scratch), *command],
-        env=os.environ | executable.environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
-    server, drain = Server(process, endpoints.url, {str(models): str(repository)}, on_log), False
-    try:
-        server.wait_until_ready()
-        drain = not private
-        yield server
-    finally:
-        server.stop(drain=drain)
+    endpoints.require_usable()
+    with contextlib.nullcontext(scratch) if scratch else scratch_folder() as scratch:
+        if executable.backends:
+            (scratch / "backends").symlink_to(executable.backends)
+            executable = dataclasses.replace(executable, backends=scratch / "backends")
+        for name, folder in models.items():
+            (scratch / MODELS / name).symlink_to(folder.absolute())
+        # Whatever the extra options say, a private server stays private.
+        options = [*extra_options, *endpoints.options()] if private else [*endpoints.options(), *extra_options]
+        options.append(f"--backend-config=python,shm-region-prefix-name={scratch.name}-")
+        # Completing configs starts every Python model twice. Ours need none of it, but a user's own might.
+        options += ["--disable-auto-complete-config"] * (built.keys() == models.keys())
+        process = subprocess.Popen(
+            [sys.executable, "-I", supervisor.__file__, str(scratch), *executable.command(scratch / MODELS, options)],
+            env=os.environ | executable.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        server, drain = Server(process, endpoints.url, {str(scratch / MODELS): str(repository)}, on_log), False
+        try:
+            server.wait_until_ready(endpoints, built)
+            drain = not private
+            yield server
+        finally:
+            server.stop(drain=drain)

@@ -1,0 +1,41 @@
+"""What can be found wrong with our models before Triton starts."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from matchserve_server.conversion import Conversion
+from matchserve_server.engines.requirements import require_engine
+from matchserve_server.errors import Failure
+from matchserve_server.launch.executable import find_tritonserver
+from matchserve_server.manifest import PYTHON_BACKEND, Built, Manifest, read_intact
+from matchserve_server.repository import VERSION
+from matchserve_server.stored import descriptions
+
+
+def servable(models: Mapping[str, Path]) -> Mapping[str, Built]:
+    """The descriptions of those Triton models that are ours."""
+    built = descriptions(models)
+    for name, description in built.items():
+        config = models[name] / "config.pbtxt"
+        if config.is_file() and re.search(rb'^platform: *"tensorrt_plan"', config.read_bytes(), re.MULTILINE):
+            _require_stock_plan(description, models[name] / VERSION)
+    for description in built.values():
+        require_engine(description)
+    return built
+
+
+def _require_stock_plan(built: Manifest | Conversion, folder: Path) -> None:
+    """No code of ours runs in the stock backend, to check the plan there."""
+    if find_tritonserver().backends:
+        in_python = dataclasses.replace(built, backend=PYTHON_BACKEND)
+        raise Failure(
+            f"{built.name} needs Triton's tensorrt backend, which the tritonserver that pip installs lacks; serve it "
+            f"in NVIDIA's Triton image with `docker compose up`, or rebuild it with `{in_python.rebuild_command}`"
+        )
+    if isinstance(built, Manifest):
+        built.read_network(folder, "matcher")
+    else:
+        for file, sha256 in built.program.files.items():
+            read_intact(folder / file, sha256, built.rebuild_command)

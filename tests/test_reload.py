@@ -1,0 +1,165 @@
+"""`matchserve serve --reload` takes up a rebuilt model under traffic, and keeps the old one if the new is bad."""
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from matchserve import Client
+from matchserve_builder.build import build
+from matchserve_builder.graphs.matching import PaddedPair
+from matchserve_builder.presets import PRESETS
+from matchserve_server.replacement import replace_folders
+from support.running import matchserve
+from support.serving import serving
+
+
+def verdict(process):
+    """The next thing that the server says about how a reload ended."""
+    return next(line for line in process.stderr if line.startswith(("Now", "No longer", "Could not", "Only")))
+
+
+@contextlib.contextmanager
+def traffic(calls):
+    """Each call's answers, in order, from before the block until after it. Any error fails the test."""
+    stop, answers = threading.Event(), {name: [] for name in calls}
+
+    def repeat(name):
+        answers[name].append(calls[name]())
+        started.wait(60)
+        while not stop.wait(0.02):
+            answers[name].append(calls[name]())
+        answers[name].append(calls[name]())
+
+    started = threading.Barrier(len(calls) + 1)
+    with ThreadPoolExecutor(len(calls)) as pool:
+        running = [pool.submit(repeat, name) for name in calls]
+        try:
+            started.wait(60)
+            yield answers
+        finally:
+            stop.set()
+            for one in running:
+                one.result()
+
+
+def changes(answers):
+    return [answer for answer, _ in itertools.groupby(answers)]
+
+
+def rebuild_with_every_step_changed(repository, patch):
+    """The threshold is applied by NAME_pad, the scores come from NAME_matcher, and the label from NAME_unpad."""
+    keep, sift = PaddedPair.keep_mutual, PRESETS["sift"]
+    patch.setattr(PaddedPair, "keep_mutual", lambda pair, *best: keep(pair, *best[:2], best[2] * 0.9))
+    defaults = dataclasses.replace(sift.defaults, match_threshold=0.5)
+    patch.setitem(PRESETS, "sift", dataclasses.replace(sift, defaults=defaults, needs_fp32=None))
+    build("sift", repository, engine="onnxruntime", precision="fp16")
+
+
+def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repository, small, monkeypatch):
+    def summary(matches):
+        return matches.computed_by, matches.matches0.tobytes(), matches.matching_scores0.round(3).tobytes()
+
+    images = [np.ascontiguousarray(image[40:140, 100:230]) for image in small]
+    with (
+        serving(sift_repository, "--reload") as process,
+        Client(process.url) as client,
+        triton.InferenceServerClient(process.url) as plain,
+    ):
+        pair, fingerprint = [client.extract(image) for image in images], client.identify()
+        # One long run, whose keys the new cache does not know.
+        cached = client.match_many(itertools.repeat(pair), in_flight=2)
+        calls = {
+            "images": lambda: summary(client.match(*images)),
+            "features": lambda: summary(client.match_features(*pair)),
+            "cached": lambda: summary(next(cached)),
+            "extract": lambda: client.extract(images[0]).computed_by,
+            "ready": plain.is_server_ready,
+        }
+        with contextlib.closing(cached), traffic(calls) as answers:
+            rebuild_with_every_step_changed(sift_repository, monkeypatch)
+            assert verdict(process) == "Now serving sift (onnxruntime fp16)\n"
+        assert client.identify() != fingerprint
+        with pytest.raises(InferenceServerException, match="load / unload is not allowed"):
+            plain.load_model("sift")
+
+    print({name: len(given) for name, given in answers.items()}, "requests")
+    old, new = changes(answers["images"])
+    assert all(before != after for before, after in zip(old, new, strict=True))
+    assert changes(answers["features"]) == [old, new]
+    # Two in flight may overtake each other.
+    assert (answers["cached"][0], answers["cached"][-1], set(answers["cached"])) == (old, new, {old, new})
+    assert changes(answers["extract"]) == ["onnxruntime fp32", "onnxruntime fp16"]
+    assert changes(answers["ready"]) == [True]
+
+
+STEP = """import os, pathlib, triton_python_backend_utils as backend
+class TritonPythonModel:
+    def initialize(self, arguments):
+        live = b"mode=poll" in pathlib.Path(f"/proc/{{os.getppid()}}/cmdline").read_bytes()
+        assert not ({fails}), "no room"
+    def execute(self, requests):
+        return [backend.InferenceResponse([backend.Tensor("y", r.inputs()[0].as_numpy() + {adds})]) for r in requests]
+"""
+SUM = "sum", "sum_pad", "sum_unpad"
+TENSORS = 'input {name: "x" data_type: TYPE_INT32 dims: 1} output {name: "y" data_type: TYPE_INT32 dims: 1}'
+
+
+def install_sum(repository, first, second, fails="False"):
+    """A user's own ensemble, which loads in a moment. `fails` says when its second step does not."""
+
+    def write(staging):
+        wiring = ""
+        for name, adds, failing, x, y in ("sum_pad", first, "False", "x", "z"), ("sum_unpad", second, fails, "z", "y"):
+            (staging / name / "1").mkdir(parents=True)
+            (staging / name / "1/model.py").write_text(STEP.format(adds=adds, fails=failing))
+            config = f'backend: "python" instance_group {{kind: KIND_CPU}} {TENSORS}'
+            (staging / name / "config.pbtxt").write_text(config)
+            maps = f'input_map {{key: "x" value: "{x}"}} output_map {{key: "y" value: "{y}"}}'
+            wiring += f'step {{model_name: "{name}" model_version: -1 {maps}}}'
+        (staging / "sum/1").mkdir(parents=True)
+        (staging / "sum/config.pbtxt").write_text(f'platform: "ensemble" {TENSORS} ensemble_scheduling {{{wiring}}}')
+
+    replace_folders(repository, SUM, write)
+
+
+def test_a_reload_that_fails_leaves_the_old_model_serving(tmp_path, sift_repository):
+    repository = tmp_path / "a user's own"
+    install_sum(repository, 1, 10)
+    with serving(repository, "--reload") as process, Client(process.url) as client:
+        with traffic({"sum": lambda: client.infer("sum", {"x": [0]})["y"].item()}) as answers:
+            install_sum(repository, 2, 20, fails="True")
+            assert "Could not load sum, and the old one goes on serving" in verdict(process)
+            assert changes(answers["sum"]) == [11]
+
+            (sift_repository / "sift/1/matcher.onnx").write_bytes(b"damaged")
+            (sift_repository / "sift").rename(repository / "sift")
+            assert "is missing or damaged; rebuild it with `matchserve build sift " in verdict(process)
+
+            # This passes its trial, serves through its stand-ins, and fails at the last step.
+            install_sum(repository, 3, 30, fails="live and arguments['model_name'] == 'sum_unpad'")
+            assert "the old one goes on serving: Triton cannot load sum_unpad" in verdict(process)
+        assert changes(answers["sum"]) == [11, 33, 11]
+
+        replace_folders(repository, SUM, lambda _: None)
+        assert verdict(process) == "No longer serving sum\n"
+        with triton.InferenceServerClient(process.url) as plain:
+            while any(map(plain.is_model_ready, SUM)):
+                time.sleep(0.05)
+        install_sum(repository, 4, 40)
+        assert verdict(process) == "Now serving sum\n"
+        assert client.infer("sum", {"x": [0]})["y"] == 44
+
+
+@pytest.mark.parametrize("options", [["--print-command"], ["--", "--model-control-mode=explicit"]])
+def test_options_that_would_undo_it_are_refused(sift_repository, options):
+    result = matchserve("serve", "--repository", sift_repository, "--reload", *options)
+    assert result.returncode == 2
+    assert "leave out one of the two" in result.stderr
