@@ -47,10 +47,10 @@ benchmark: benchmark-superglue benchmark-lightglue $(if $(HAS_GPU),benchmark-pai
 weights = --weights="$${GIVEN_WEIGHTS:-$$($(RUN) tests/support/authors.py $(1))}"
 
 benchmark-superglue: $(call installed,dev)
-	$(RUN) benchmarks/latency.py $(weights) $(ARGS)
+	$(RUN) benchmarks/comparison.py $(weights) $(ARGS)
 
 benchmark-lightglue: $(call installed,dev)
-	$(RUN) benchmarks/latency.py --model=lightglue-disk $(call weights,lightglue-disk) $(ARGS)
+	$(RUN) benchmarks/comparison.py --model=lightglue-disk $(call weights,lightglue-disk) $(ARGS)
 
 benchmark-pairs: $(call installed,dev)
 	$(RUN) benchmarks/pairs.py $(weights) $(ARGS)

@@ -1,16 +1,31 @@
-"""One way of timing, for both sides of a comparison."""
+"""One way of timing, for every side of a comparison."""
 
 import statistics
 import time
 from collections.abc import Callable
 
+FEWEST_CALLS = 5
 
-def time_calls(call: Callable[[], object], repeats: int) -> dict[str, float]:
-    """`call` must return with its result on the host. A tenth as many calls again warm it up."""
-    milliseconds = []
-    for _ in range(repeats + max(1, repeats // 10)):
-        start = time.perf_counter()
-        call()
-        milliseconds.append((time.perf_counter() - start) * 1000)
-    timed = milliseconds[-repeats:]
-    return {"median_ms": statistics.median(timed), "p90_ms": statistics.quantiles(timed, n=10, method="inclusive")[-1]}
+
+def milliseconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1000
+
+
+def time_calls(call: Callable[[], object], seconds: float, pairs: int = 1) -> dict[str, float]:
+    """`call` handles so many `pairs`, and returns once they are done. A fifth as long again warms it up."""
+    _repeat(call, seconds / 5, 1)
+    times = _repeat(call, seconds, FEWEST_CALLS)
+    figures = {
+        "median_ms": statistics.median(times),
+        "p90_ms": statistics.quantiles(times, n=10, method="inclusive")[-1],
+    }
+    return figures | ({"pairs_per_s": 1000 * pairs / figures["median_ms"]} if pairs > 1 else {})
+
+
+def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < fewest or time.perf_counter() < end:
+        times.append(milliseconds(call))
+    return times

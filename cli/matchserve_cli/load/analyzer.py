@@ -61,6 +61,9 @@ class Run:
             requests = min(requests, MOST_WINDOW_BYTES / self.workload.request_bytes)
         return max(int(requests), self.concurrency, 2)
 
+    def load_options(self) -> list[str]:
+        return [f"--concurrency-range={self.concurrency}"]
+
     def command(self) -> list[str]:
         return [
             str(self.executable.path),
@@ -68,7 +71,7 @@ class Run:
             f"--input-data={self.input_file}",
             *(f"--request-parameter={name}:{value}:string" for name, value in self.workload.parameters.items()),
             f"--shared-memory={'system' if self.shared_memory else 'none'}",
-            f"--concurrency-range={self.concurrency}",
+            *self.load_options(),
             "--measurement-mode=count_windows",
             f"--measurement-request-count={self.window_requests}",
             f"--stability-percentage={ANY_SPREAD}",
@@ -132,7 +135,7 @@ class Run:
             return Row(
                 input=self.workload.kind,
                 shared_memory=self.shared_memory,
-                concurrency=int(columns["Concurrency"]),
+                concurrency=self.concurrency,
                 throughput=float(columns["Inferences/Second"]),
                 mean_ms=microseconds["Avg latency"] / 1000,
                 p50_ms=microseconds["p50 latency"] / 1000,

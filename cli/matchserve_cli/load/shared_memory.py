@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,15 +37,18 @@ class SharedMemory(Connection):
                 yield
             finally:
                 # They outlast a perf_analyzer that is killed. The server lets go of them at the start of the next.
-                for name in regions:
-                    with contextlib.suppress(OSError):
-                        (FOLDER / name).unlink()
+                for path in FOLDER.iterdir():
+                    if regions.fullmatch(path.name):
+                        with contextlib.suppress(OSError):
+                            path.unlink()
 
-    def _regions_for(self, model: str) -> set[str]:
+    def _regions_for(self, model: str) -> re.Pattern[str]:
+        """An input has a region for each request in the input file."""
         deadline = Deadline(self._timeout)
         with self._translated(deadline):
             metadata = self._triton.get_model_metadata(model, client_timeout=deadline.remaining)
-        return {f"{tensor.name}_0_0" for tensor in metadata.inputs} | {tensor.name for tensor in metadata.outputs}
+        inputs = [rf"{re.escape(tensor.name)}_0_\d+" for tensor in metadata.inputs]
+        return re.compile("|".join([*inputs, *(re.escape(tensor.name) for tensor in metadata.outputs)]))
 
     def _in_use(self) -> str | None:
         deadline = Deadline(self._timeout)
@@ -56,7 +60,8 @@ class SharedMemory(Connection):
         if names:
             # Those of an earlier perf_analyzer belong to nobody.
             for model in self.models_with_role("match", deadline) + self.models_with_role("features", deadline):
-                names -= self._regions_for(model)
+                regions = self._regions_for(model)
+                names = {name for name in names if not regions.fullmatch(name)}
         if not names:
             return None
         return f"perf_analyzer would unregister another client's shared memory ({min(names)}) at {self.url}"

@@ -30,6 +30,8 @@ class Workload:
     # What this request gave through the client, and how long that took.
     matches: Matches
     seconds: float
+    # Other requests, which take turns with the first.
+    further: Sequence[Tensors] = ()
 
     @property
     def request_bytes(self) -> int:
@@ -37,13 +39,16 @@ class Workload:
 
     def write_input_file(self, folder: Path) -> Path:
         """In the form that perf_analyzer's --input-data reads."""
-        step = {
-            name: {"shape": tensor.shape, "b64": base64.b64encode(_on_the_wire(tensor)).decode()}
-            for name, tensor in self.tensors.items()
-        }
+        steps = [
+            {
+                name: {"shape": tensor.shape, "b64": base64.b64encode(_on_the_wire(tensor)).decode()}
+                for name, tensor in tensors.items()
+            }
+            for tensors in (self.tensors, *self.further)
+        ]
         path = folder.absolute() / f"{self.triton_model}.input.json"
         with replacing(path) as file:
-            file.write(json.dumps({"data": [step]}).encode())
+            file.write(json.dumps({"data": steps}).encode())
         return path
 
 

@@ -1,11 +1,6 @@
-"""Times kornia's DISK and LightGlue from two files to matches, with both images in one batch. Prints JSON.
+"""kornia's DISK and LightGlue in fp32, from two files to matches, with both images in one batch."""
 
-python kornia_peer.py WEIGHTS A B DEVICE REPEATS
-"""
-
-import json
 import re
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +8,9 @@ from typing import Any
 import kornia
 import torch
 
-from timing import time_calls
+from cases import MAIN
+from part import Part
+from results import Measure
 
 # kornia's defaults skip layers and keypoints on easy pairs, which the preset never does.
 VARIANTS = {
@@ -32,31 +29,26 @@ def load_lightglue(path: Path, options: dict[str, int]) -> Any:
     return model.eval()
 
 
-def main(weights: str, path0: str, path1: str, device: str, repeats: str) -> None:
-    folder = Path(weights)
-    disk = kornia.feature.DISK().eval().to(device)
-    checkpoint = torch.load(next(folder.glob("*depth-save.pth")), map_location="cpu", weights_only=True)
+def run(part: Part) -> None:
+    disk = kornia.feature.DISK().eval().to(part.device)
+    checkpoint = torch.load(next(part.weights.glob("*depth-save.pth")), map_location="cpu", weights_only=True)
     disk.load_state_dict(checkpoint["extractor"])
 
     @torch.inference_mode()
     def match(lightglue: Any) -> Any:
-        images = [kornia.io.load_image(path, kornia.io.ImageLoadType.RGB32, device) for path in (path0, path1)]
-        first, second = disk(torch.stack(images), n=1024, pad_if_not_divisible=True)
-        size = torch.tensor([images[0].shape[:0:-1]], device=device)
+        photos = MAIN.photos(part.folder)
+        images = [kornia.io.load_image(str(photo), kornia.io.ImageLoadType.RGB32, part.device) for photo in photos]
+        first, second = disk(torch.stack(images), n=MAIN.keypoints, pad_if_not_divisible=True)
+        size = torch.tensor([MAIN.size], device=part.device)
         inputs = {
             name: {"keypoints": side.keypoints[None], "descriptors": side.descriptors[None], "image_size": size}
             for name, side in (("image0", first), ("image1", second))
         }
         (pairs,) = lightglue(inputs)["matches"]
-        return torch.cat([first.keypoints[pairs[:, 0]], second.keypoints[pairs[:, 1]]], dim=1).cpu()
+        return torch.cat([first.keypoints[pairs[:, 0]], second.keypoints[pairs[:, 1]]], dim=1).cpu().numpy()
 
-    rows = []
+    part.wait_for_turn()
     for variant, options in VARIANTS.items():
-        call = partial(match, load_lightglue(next(folder.glob("disk_lightglue*pth")), options).to(device))
-        row = {"name": f"kornia {kornia.__version__}, in process, {variant}", "matches": call().tolist()}
-        rows.append(row | time_calls(call, int(repeats)))
-    print(json.dumps(rows))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        lightglue = load_lightglue(next(part.weights.glob("disk_lightglue*pth")), options).to(part.device)
+        detail = f"{kornia.__version__}, {variant}"
+        part.time(Measure.FILES, partial(match, lightglue), lambda found: found, detail=detail)

@@ -1,0 +1,138 @@
+"""matchserve beside what one would use instead: the same photos and weights, on one machine, in one run."""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import targets
+from cases import CASES, MAIN, Case
+from matchserve_builder.reference import sample_photos
+from matchserve_server.manifest import ONNX_RUNTIME, Manifest
+from matchserve_server.repository import model_names, version_folder
+from part import matched_ends
+from results import HEADER, TOLERANCE, Measure, Result
+from turns import PartProcess
+
+sys.path.insert(1, str(Path(__file__).absolute().parent.parent / "tests"))
+from support.compare import agreement
+
+SUPERGLUE, LIGHTGLUE = "superglue-outdoor", "lightglue-disk"
+# Each part's name in the table, its module, and the variants that get a process each. They are timed in this order.
+PARTS = {
+    "served": (targets.SERVED, "served", [""]),
+    # This one shares the server of the one before.
+    "load": (targets.SERVED, "served", []),
+    "ours": (targets.IN_PROCESS, "in_process", [""]),
+    "A": ("A", "transformers_peer", [""]),
+    "B": ("B", "tensorrt_peer", ["fp32", "TF32", "fp16", "fp16, Sinkhorn in fp32"]),
+    "C": ("C", "pytorch_peer", [""]),
+    "kornia": ("kornia", "kornia_peer", [""]),
+}
+
+say = partial(print, flush=True)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", choices=[SUPERGLUE, LIGHTGLUE], default=SUPERGLUE)
+    add("--weights", type=Path, required=True, help="a folder with the authors' .pth files")
+    add("--repository", type=Path, help="used as it is, if it holds the model (default: build one in --folder)")
+    add("--second-repository", type=Path, help="another build of the model, whose served speed and memory are added")
+    add("--folder", type=Path, default=Path("out/benchmark"), help="keeps the authors' results and B's plans")
+    add("--parts", nargs="+", choices=PARTS, help="default: all for SuperGlue on a GPU, else `served` and the peer")
+    add("--cases", choices=["main", "all"], help="640x480 at 1024 keypoints, or more (default: all with all parts)")
+    add("--seconds", type=float, default=0.5, help="for each timing, which also takes at least 5 calls")
+    add("--concurrency", type=int, nargs="+", default=[32, 96], help="requests in flight under load")
+    add("--timeout", type=float, default=600, help="seconds for getting ready, and for each part's turn")
+    add("--peer-python", default=sys.executable, help="an interpreter that has transformers or kornia")
+    add("--perf-analyzer", type=Path, help="default: the first one that runs")
+    return parser.parse_args()
+
+
+def built_model(options: argparse.Namespace) -> Manifest:
+    if options.repository is None or options.model not in model_names(options.repository):
+        options.repository = options.repository or options.folder / "repository"
+        build = ["build", options.model, f"--weights={options.weights}", f"--repository={options.repository}"]
+        if status := subprocess.run([sys.executable, "-m", "matchserve_cli", *build], stdout=sys.stderr).returncode:
+            raise SystemExit(status)
+    return Manifest.read(version_folder(options.repository, options.model))
+
+
+def save_photos(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for case in CASES:
+        for photo, path in zip(sample_photos(), case.photos(folder), strict=True):
+            if not path.exists():
+                Image.open(photo).convert("RGB").resize(case.size).save(path, quality=90)
+
+
+def jobs(options: argparse.Namespace, folder: Path, on_gpu: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The interpreter and the fields of each process's `Part`."""
+    in_full = on_gpu and options.model == SUPERGLUE
+    peer = "A" if options.model == SUPERGLUE else "kornia"
+    parts = options.parts or ([name for name in PARTS if name != "kornia"] if in_full else ["served", peer])
+    common = {name: getattr(options, name) for name in ("model", "weights", "repository", "seconds", "perf_analyzer")}
+    common |= {
+        "variant": "",
+        "folder": folder,
+        "on_gpu": on_gpu,
+        "every_case": options.cases == "all" if options.cases else in_full,
+        "concurrencies": options.concurrency if "load" in parts else [],
+    }
+    yield sys.executable, common | {"who": "the authors' code", "module": "authors_results"}
+    for name, (who, module, variants) in PARTS.items():
+        if name in parts or (name == "served" and "load" in parts):
+            python = options.peer_python if name == peer else sys.executable
+            for variant in variants:
+                yield python, common | {"who": who, "module": module, "variant": variant}
+    if options.second_repository:
+        second = {"who": targets.SECOND, "module": "served", "variant": "briefly"}
+        yield sys.executable, common | second | {"repository": options.second_repository}
+
+
+def judged(message: dict[str, Any], folder: Path) -> Result:
+    ends, case = message.pop("ends"), Case(*message.pop("case", MAIN))
+    if ends is not None and case.reference_file(folder).exists():
+        theirs = case.reference(folder)
+        expected = matched_ends([theirs["keypoints0"], theirs["keypoints1"]], theirs["matches0"]).reshape(-1, 2, 2)
+        message["agreement"] = len(expected), *agreement(np.reshape(ends, (-1, 2, 2)), expected, TOLERANCE)
+    return Result(**message | {"measure": Measure(message["measure"]), "case": case})
+
+
+def main() -> None:
+    options = parse_arguments()
+    manifest, start = built_model(options), time.monotonic()
+    folder = options.folder / options.model
+    save_photos(folder)
+    cores = len(os.sched_getaffinity(0))
+    say(f"{options.model} ({manifest.computed_by}) on {manifest.gpu or 'the CPU'}, {cores} cores")
+    results, processes = [], []
+    with contextlib.ExitStack() as stack:
+        for python, job in jobs(options, folder, manifest.engine != ONNX_RUNTIME):
+            processes.append(PartProcess(python, job))
+            stack.callback(processes[-1].stop)
+        ready = [process for process in processes if process.get_ready(start + options.timeout)]
+        say(f"Ready after {time.monotonic() - start:.0f} s. Times are medians.\n\n{HEADER}")
+        for process in ready:
+            for message in process.take_turn(time.monotonic() + options.timeout):
+                results.append(judged(message, folder))
+                say(results[-1])
+    say("", *targets.table(results, manifest.engine != ONNX_RUNTIME), sep="\n")
+    say(f"\nDone after {time.monotonic() - start:.0f} s.")
+    if failed := [process.name for process in processes if process.failed]:
+        raise SystemExit(f"These parts failed, as shown above: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The sides of a comparison. Each module with a `run` gets a process of its own."""

@@ -1,0 +1,73 @@
+"""One measurement, as a part reports it and as it is printed."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from cases import MAIN, Case
+
+# A match is the authors' if both its ends are this many pixels from theirs.
+TOLERANCE = 1.5
+LEAST_RETURNED, MOST_EXTRA = 0.94, 0.06
+HEADER = "| Who | What | Image, keypoints | Figures | The authors' matches |\n|---|---|---|---|---|"
+
+
+class Measure(str, Enum):
+    FILES = "JPEG files to matches"
+    MODEL = "decoded images to matches, batched"
+    DECODING = "decoding two files"
+    EXTRACTOR = "extractor, two images"
+    ON_DEVICE = "matcher, inputs on the GPU"
+    FROM_HOST = "matcher, host to host"
+    BATCH_ON_DEVICE = "matcher, batched, inputs on the GPU"
+    BATCH_FROM_HOST = "matcher, batched, host to host"
+    IMAGE_LOAD = "images under load"
+    FEATURE_LOAD = "features under load"
+    MIXED_LOAD = "features of mixed counts under load"
+    ARRIVALS = "images arriving at 70% of the peak rate"
+    FIRST_CALL = "a new client's first call to a new server"
+    FIRST_SEEN = "first-seen count or batch size"
+    MATCHER_MEMORY = "GPU memory of the matcher for one pair"
+    MEMORY = "GPU memory of the server"
+
+
+@dataclass(frozen=True)
+class Result:
+    who: str
+    measure: Measure
+    detail: str = ""
+    case: Case = MAIN
+    median_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    first_ms: float | None = None
+    pairs_per_s: float | None = None
+    gigabytes: float | None = None
+    # How many matches the authors have, how many of those were returned, and how many others.
+    agreement: tuple[int, int, int] | None = None
+
+    @property
+    def correct(self) -> bool:
+        if self.agreement is None:
+            return False
+        expected, returned, extra = self.agreement
+        return returned >= LEAST_RETURNED * expected and extra <= MOST_EXTRA * expected
+
+    @property
+    def accuracy(self) -> str:
+        if self.agreement is None:
+            return ""
+        expected, returned, extra = self.agreement
+        return f"{returned / expected:.1%} of {expected}, {extra / expected:.1%} extra"
+
+    def __str__(self) -> str:
+        forms = {
+            "{:.1f} pairs/s": self.pairs_per_s,
+            "{:.2f} ms": self.median_ms,
+            "p90 {:.2f}": self.p90_ms,
+            "p99 {:.2f}": self.p99_ms,
+            "the first time {:.2f}": self.first_ms,
+            "{:.2f} GB": self.gigabytes,
+        }
+        figures = ", ".join(form.format(figure) for form, figure in forms.items() if figure is not None)
+        what = self.measure.value + (f" ({self.detail})" if self.detail else "")
+        return f"| {self.who} | {what} | {self.case} | {figures} | {self.accuracy} |"
