@@ -7,8 +7,12 @@ from functools import partial
 import cv2
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from tritonclient.grpc import InferResult, service_pb2
 
-from matchserve import Client, DeadlineExceeded, Features, InputError, MatchserveError, ServerUnavailable
+from matchserve import Client, DeadlineExceeded, Features, InputError, MatchserveError, ServerUnavailable, wire
 from matchserve_server.launch.endpoints import free_port
 from support.compare import best
 from support.running import all_at_once, batches_above_one
@@ -32,6 +36,28 @@ def test_extract_then_match_features_is_match(client, photos, model):
     assert (whole.model, whole.computed_by) == (model, "onnxruntime fp32")
     # The pair is rectified, so true partners share a row.
     assert np.median(np.abs(whole.points0[:, 1] - whole.points1[:, 1])) < 1
+
+
+@given(
+    st.lists(
+        arrays(st.sampled_from(["f2", "f8", "i4", "u1", "?"]), array_shapes(min_side=0, max_side=30)).map(np.transpose)
+        | st.lists(st.binary(max_size=200), min_size=1, max_size=3).map(lambda texts: np.array([texts], object)),
+        max_size=4,
+    )
+)
+def test_messages_hold_what_tritonclient_puts_in_them(tensors):
+    inputs = {f"tensor{index}": array for index, array in enumerate(tensors)}
+    request = service_pb2.ModelInferRequest.FromString(wire.encode("é", inputs, {"resize": "-1"}))
+    assert (request.model_name, request.parameters["resize"].string_param) == ("é", "-1")
+    response = service_pb2.ModelInferResponse(raw_output_contents=request.raw_input_contents)
+    for tensor in request.inputs:
+        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+    ours = wire.decode(response.SerializeToString())
+    for name, array in inputs.items():
+        np.testing.assert_array_equal(ours[name], array, strict=True)
+        assert ours[name].flags.writeable
+        if array.size:
+            np.testing.assert_array_equal(InferResult(response).as_numpy(name), array, strict=True)
 
 
 def test_features_take_lists_and_doubles(client, features):
@@ -158,7 +184,8 @@ def test_an_unreachable_server_is_named(small):
         client.match(*small, "sift")
 
 
-def test_a_port_that_never_answers_is_unreachable(small):
+def test_a_port_that_never_answers_is_unreachable(small, monkeypatch):
+    monkeypatch.setattr("matchserve.connection.CONNECT_MILLISECONDS", 200)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ServerUnavailable):
         Client(f"127.0.0.1:{silent.getsockname()[1]}").match(*small, "sift")
 
@@ -176,7 +203,7 @@ def test_the_server_outlives_many_callers_who_give_up(client, small):
     assert len(client.match(*small, "sift")) > 100
 
 
-@pytest.mark.parametrize("form", ["http://{0}/", " grpc://{0} ", "{1}"])
+@pytest.mark.parametrize("form", ["http://{0}/", " grpc://{0} ", "{1}", "dns:///{0}", "{0}, {1},"])
 def test_a_pasted_address_works(url, form):
     with Client(form.format(url, url.partition(":")[2])) as client:
         assert "sift" in client.models()
@@ -184,7 +211,9 @@ def test_a_pasted_address_works(url, form):
         client.models()
 
 
-@pytest.mark.parametrize("address", ["", "localhost:port", "localhost:99999", "https://localhost:8001"])
+@pytest.mark.parametrize(
+    "address", ["", "localhost:port", "localhost:99999", "https://localhost:8001", [], "8001,a b", None]
+)
 def test_a_bad_address_is_refused(address):
     with pytest.raises(InputError, match="HOST:PORT"):
         Client(address)

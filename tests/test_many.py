@@ -5,14 +5,17 @@ import contextlib
 import dataclasses
 import inspect
 import struct
+import threading
 from functools import partial
 from itertools import combinations, count, islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable
+from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, batches
 from matchserve.connection import Connection, Deadline, NotCached
+from matchserve.wire import Joined
 from matchserve_server.feature_cache import SIZE_VARIABLE
 from matchserve_server.launch.endpoints import free_port
 from matchserve_server.launch.server import running_server
@@ -29,15 +32,23 @@ def features(client, room):
 
 @pytest.fixture
 def sent(monkeypatch):
-    """How many sets of descriptors each request carried."""
-    counts, infer = [], Connection.infer
+    """For each request to NAME_cached, how many pairs it asked for and how many sets of descriptors it carried."""
+    counts, infer = [], Connection.infer_as_given
 
     def counting(self, model, inputs, *rest):
-        counts.append(sum(name.startswith("descriptors") for name in inputs))
+        carried = sum(name.startswith("descriptors") for name in inputs)
+        counts.append((len(inputs["keys"]), carried + sum(isinstance(key, Joined) for key in inputs["keys"].flat)))
         return infer(self, model, inputs, *rest)
 
-    monkeypatch.setattr(Connection, "infer", counting)
+    monkeypatch.setattr(Connection, "infer_as_given", counting)
     return counts
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """However loaded this machine is, the server seems quick enough for full batches."""
+    monkeypatch.setattr(batches, "BACKLOG_SECONDS", 1e6)
+    monkeypatch.setattr(batches, "FILLING_SECONDS", 1e6)
 
 
 def assert_right(results, pairs):
@@ -45,13 +56,76 @@ def assert_right(results, pairs):
         np.testing.assert_array_equal(matches.matches0, brute_force_ratio_test(*pair)["matches0"])
 
 
-def test_results_come_in_order_and_descriptors_are_not_sent_again(client, url, features, sent):
+def test_results_come_in_order_in_batches_and_descriptors_are_not_sent_again(client, features, sent, quick):
     pairs = list(combinations(features, 2)) * 2
-    before = batches_above_one(url, "sift_matcher")
+    results = list(client.match_many(pairs, "sift", in_flight=128))
+    assert_right(results, pairs)
+    sizes, carried = np.transpose(sent)
+    assert sizes.sum() == len(pairs)
+    assert sizes.max() == client.max_batch_size("sift") // 2
+    assert len(features) <= carried.sum() <= 2 * len(features)
+    # A pair's neighbours in its request change no bit of it.
+    for matches, alone in zip(results[-30:], client.match_many(pairs[-30:], "sift", in_flight=1), strict=True):
+        np.testing.assert_equal(vars(matches), vars(alone))
+
+
+def test_a_bad_pair_in_a_batch_fails_alone(client, features, sent, quick):
+    spoilt = dataclasses.replace(features[1], scores=features[1].scores * np.inf)
+    narrow = dataclasses.replace(features[1], descriptors=features[1].descriptors[:64])
+    good = [features[:2]] * 40
+    pairs = [*good, (features[0], spoilt), good[0], (narrow, features[0]), (spoilt, spoilt), *good]
+    failures = []
+    results = client.match_many(pairs, "sift", on_error=lambda pair, error: failures.append((pair, str(error)[:22])))
+    assert_right(list(results), [*good, good[0], *good])
+    assert max(sent)[0] > 1
+    messages = "scores1 holds NaN or i", "descriptors0 has width", "scores0 holds NaN or i"
+    assert failures == list(zip([pairs[40], *pairs[42:44]], messages, strict=True))
+
+
+def test_a_server_that_takes_one_pair_a_request(client, features, quick, monkeypatch):
+    """As the first release's did, which also did not say which key it had missed."""
+    refused, infer = [], Connection.infer_as_given
+
+    def as_before(self, model, inputs, *rest):
+        if len(inputs["keys"]) > 1:
+            refused.append(inputs)
+            raise InputError(f"keys holds a batch of {len(inputs['keys'])}; send one pair to a request")
+        if "scores0" not in inputs and len(refused) % 2:
+            raise NotCached("these features are not in the cache; send them again, with an empty key")
+        return infer(self, model, inputs, *rest)
+
+    monkeypatch.setattr(Connection, "infer_as_given", as_before)
+    pairs = list(combinations(features[:6], 2)) * 8
     assert_right(list(client.match_many(pairs, "sift")), pairs)
-    assert len(sent) == len(pairs)
-    assert len(features) <= sum(sent) <= 2 * len(features)
-    assert batches_above_one(url, "sift_matcher") > before
+    assert 0 < len(refused) <= 32
+
+
+@dataclasses.dataclass
+class Job:
+    work: int
+    new_bytes: int = 0
+    largest_batch: int = 32
+
+
+@pytest.mark.parametrize(
+    ("last", "timeout", "largest"),
+    [(Job(100), 120, 32), (Job(10**7), 120, 1), (Job(100), 1e-5, 1), (Job(100, 8 * 10**6), 120, 2)],
+    ids=["quick", "slow", "short timeout", "large"],
+)
+def test_only_quick_and_small_jobs_fill_a_batch(monkeypatch, last, timeout, largest):
+    """After a stretch of quick ones. By its own clock, the server takes 10 ms for a request, or 2 s for a slow job."""
+    clock = threading.local()
+    monkeypatch.setattr(batches, "time", SimpleNamespace(monotonic=int, perf_counter=lambda: getattr(clock, "now", 0)))
+    sizes = []
+
+    def serve(batch):
+        clock.now = getattr(clock, "now", 0) + (2 if batch[-1].work > 100 else 0.01)
+        sizes.append(batch.count(last))
+        return batch
+
+    jobs = [Job(50)] * 1000 + [last] * 300
+    assert [result for _, result in batches.Batches(serve, 256, timeout).run(jobs)] == jobs
+    assert max(sizes) == largest
 
 
 @pytest.mark.parametrize("model", ["sift", "superglue-outdoor"])
@@ -155,7 +229,7 @@ def test_a_request_takes_many_pairs_of_any_counts(url, features):
             call([key, entry])
 
 
-def test_clients_share_a_small_cache_in_two_instances(sift_repository, features, sent, monkeypatch):
+def test_clients_share_a_small_cache_in_two_instances(sift_repository, features, sent, quick, monkeypatch):
     monkeypatch.setenv(SIZE_VARIABLE, "1")
     config = sift_repository / "sift_pad/config.pbtxt"
     config.write_text(config.read_text().replace("count: 1", "count: 2"))
@@ -172,7 +246,8 @@ def test_clients_share_a_small_cache_in_two_instances(sift_repository, features,
             all_at_once([partial(match_all, server.url, order) for order in orders]), orders, strict=True
         ):
             assert_right(results, order)
-        assert len(sent) > 3 * len(pairs), "nothing was missed and sent again"
+        assert max(sent)[0] > 1
+        assert sum(size for size, _ in sent) > 3 * len(pairs), "nothing was missed and sent again"
 
         # One after another, features that together are several times the size of both caches.
         large = [Features(np.ones((500, 2)), np.ones(500), np.full((128, 500), index), (9, 9)) for index in range(16)]

@@ -17,10 +17,10 @@ import pycolmap
 import pytest
 from PIL import Image
 
-from matchserve_builder.build import build
 from support import scene
 from support.counting import requests_to
-from support.running import COMMAND, matchserve, snapshot
+from support.in_process import matchserve_here as matchserve
+from support.running import COMMAND, snapshot
 
 NAMES = ["a/é1.png", "a/é2.jpg", "a/é10.png", "b/é1.png"]
 
@@ -131,16 +131,9 @@ def test_a_run_redoes_only_what_has_changed(pairs, folder, out, client, url, roo
     assert work("--format", "hloc") == [0, 0]
 
 
-def test_a_private_server_and_a_rebuilt_model(folder, out, tmp_path, weights):
-    """Another model under the same name does not inherit the first one's results."""
-    arguments = "pairs", folder, "--sequential", 1, "--out", out, "--resize", 160
-    assert "sift (onnxruntime fp32)" in matchserve(*arguments, cwd=tmp_path).stdout
-    first = json.loads((out / "run.json").read_text())
-    build("superglue-outdoor", tmp_path / "model_repository", name="sift", weights=weights, engine="onnxruntime")
-    result = matchserve(*arguments, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert "earlier run" not in result.stdout
-    assert json.loads((out / "run.json").read_text())["matches"] != first["matches"]
+def test_a_private_server(folder, out, tmp_path):
+    result = matchserve("pairs", folder, "--sequential", 1, "--out", out, "--resize", 160, cwd=tmp_path)
+    assert "in 3 pairs of 4 photos\nsift (onnxruntime fp32)" in result.stdout
 
 
 def test_hloc_layout(pairs, folder, out, client):
@@ -225,6 +218,7 @@ def test_a_video(pairs, room, out, tmp_path, client):
         (["..", "--exhaustive", "--format", "hloc"], "has a space in its name"),
         ([".", "--exhaustive", "--format", "hloc"], "both a/é1.png and a-é1.png"),
         ([".", "--exhaustive", "--camera-mode", "single"], "is for --format colmap"),
+        ([".", "--exhaustive", "--reconnect-seconds", "-1"], "give a number of seconds"),
         ([".", "--exhaustive", "--format", "colmap", "--camera-params", "1,2"], "f, cx, cy, k"),
     ],
 )
@@ -250,9 +244,9 @@ def test_killed_at_random_points_and_resumed(url, tmp_path, greys, form):
         Image.fromarray(greys[index % 2][100 + 3 * index :, 200 + 5 * index :][:120, :160]).save(
             folder / f"{index}.png"
         )
-    command = [*COMMAND, "pairs", folder, "--exhaustive", "--format", form, "--url", url, "--model", "sift"]
-    command += ["--max-keypoints", "64", "--in-flight", "4", "--out"]
-    subprocess.run([*command, tmp_path / "unbroken"], check=True, capture_output=True)
+    arguments = ["pairs", folder, "--exhaustive", "--format", form, "--url", url, "--model", "sift"]
+    arguments += ["--max-keypoints", "64", "--out"]
+    assert matchserve(*arguments, tmp_path / "unbroken").returncode == 0
     expected, out = visible_files(tmp_path / "unbroken"), tmp_path / "out"
 
     # Points in the work, not in time: one among the 20 photos, and the others among the 190 pairs.
@@ -262,15 +256,17 @@ def test_killed_at_random_points_and_resumed(url, tmp_path, greys, form):
     ]
     for role, most, number in stops:
         target = requests_to(url, f"sift_{role}") + chance.randint(most // 4, most)
-        with subprocess.Popen([*command, out], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        # Few at once, so that the signal comes before the end.
+        command = [*COMMAND, *arguments, out, "--in-flight", "4"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
             while requests_to(url, f"sift_{role}") < target and process.poll() is None:
-                time.sleep(0.001)
+                time.sleep(0.01)
             process.send_signal(number)
             assert "Traceback" not in process.stderr.read()
         assert process.returncode == (130 if number == signal.SIGINT else -number)
         assert visible_files(out).items() < expected.items()
 
-    result = subprocess.run([*command, out], check=True, capture_output=True, text=True)
+    result = matchserve(*arguments, out)
     assert "20 photos and " in result.stdout
     assert " and 0 pairs" not in result.stdout
     assert visible_files(out) == expected

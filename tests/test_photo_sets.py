@@ -1,22 +1,27 @@
 """The parts of `matchserve pairs` that need no server: pairs files, pairings, file names and the store."""
 
+import io
 import os
+import re
 import sqlite3
 import unicodedata
-from collections import OrderedDict
+import zipfile
 from itertools import combinations, product
 
+import h5py
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
-from matchserve import InputError, MatchserveError
-from matchserve.photo_sets import pairing
+from matchserve import Features, InputError, MatchserveError, View, npz
+from matchserve.photo_sets import pairing, store
+from matchserve.photo_sets.formats import MatchedPair, Photos, hloc
 from matchserve.photo_sets.formats.npz import FileNames
 from matchserve.photo_sets.output import open_output
 from matchserve.photo_sets.pairs_file import read_pairs, turns_by_photo
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.run import LOADED_BYTES
 
 PLAIN = ["a.jpg", "sub/b.PNG", "sub/café_写真.jpg"]
 AWKWARD = ["IMG 1 (copy).jpg", "one, two.jpg", "#3.jpg", "it's; #4.jpg"]
@@ -65,6 +70,20 @@ def test_a_list_reads_as_the_clean_one(
     assert {(pair.turns, pair.truth) for pair in listed} == {expected}
 
 
+@given(st.lists(st.sampled_from([*PLAIN, *AWKWARD, *" \t\n\r,;#\"'\\/.\0\ufeff", "..", "1e999", "gone.jpg"])))
+def test_any_text_is_read_or_refused_by_name(folder, pieces):
+    progress, outcome = Progress(), None
+    try:
+        listed = read(folder, "".join(["a.jpg sub/b.PNG\n", *pieces]), progress)
+    except InputError as error:
+        outcome = str(error)
+    if outcome:
+        assert re.match(rf"{folder}/pairs.txt, line \d+ .*; ", outcome, re.DOTALL)
+    else:
+        assert listed[0].names == ("a.jpg", "sub/b.PNG")
+        assert {name for pair in listed for name in pair.names} <= {*PLAIN, *AWKWARD, *progress.skipped}
+
+
 def test_decimal_commas(folder):
     (pair,) = read(folder, ";".join([*PLAIN[:2], *(field.replace(".", ",") for field in TRUTH)]))
     assert pair.truth == tuple(map(float, TRUTH[2:]))
@@ -96,23 +115,60 @@ def test_the_wrong_folder_is_noticed_at_once(folder):
         read(folder, "b.PNG c.jpg\nb.PNG d.jpg")
 
 
-@given(count=st.integers(0, 90), neighbours=st.integers(1, 100))
-def test_pairings(count, neighbours):
+@given(count=st.integers(0, 90), neighbours=st.integers(1, 100), room=st.integers(1, 100))
+def test_pairings(count, neighbours, room):
     names = [f"{index:02}" for index in range(count)]
-    assert sorted(pairing.exhaustive(names)) == list(combinations(names, 2))
+    assert sorted(pairing.exhaustive(names, room)) == list(combinations(names, 2))
     near = [pair for pair in combinations(names, 2) if int(pair[1]) - int(pair[0]) <= neighbours]
-    assert list(pairing.sequential(neighbours)(names)) == near
+    assert list(pairing.sequential(neighbours)(names, room)) == near
 
 
-def test_exhaustive_pairs_load_a_photo_once_for_each_block():
-    room_for = LOADED_BYTES // (4096 * (256 + 3) * 4)
-    cache, misses, pairs = OrderedDict(), 0, list(pairing.exhaustive(range(300)))
-    for name in (name for pair in pairs for name in pair):
-        misses += cache.pop(name, True)
-        cache[name] = False
-        if len(cache) > room_for:
-            cache.popitem(last=False)
-    assert misses <= len(pairs) / pairing.BLOCK + 300
+def test_exhaustive_pairs_load_a_photo_once_for_each_block(tmp_path, monkeypatch):
+    def numbered(index):
+        return Features(np.ones((1, 2)), [index], np.ones((4, 1)), (9, 9), View((9, 9), np.eye(2, 3)))
+
+    with open_output(tmp_path) as output:
+        ids = [output.store.add_features(str(index), numbered(index)) for index in range(100)]
+        size = output.store.largest_features_bytes(ids)
+    monkeypatch.setattr(store, "LOADED_BYTES", 22 * size)
+    with open_output(tmp_path) as output:
+        used = [one for pair in pairing.exhaustive(ids, 20) for one in pair]
+        loaded = list(map(output.store.features, used))
+    assert [features.scores[0] for features in loaded] == [one - ids[0] for one in used]
+    assert 100 < len(set(loaded)) <= 100 + 80 + 60 + 40 + 20
+
+
+@given(
+    st.dictionaries(
+        st.text("abc_0", min_size=1, max_size=5),
+        arrays(st.sampled_from(["<f4", ">f8", "<i8", "?"]), array_shapes(min_dims=0, min_side=0)).map(np.transpose),
+        max_size=4,
+    )
+)
+def test_numpy_and_zipfile_read_our_npz_files(given_arrays):
+    content = io.BytesIO(npz.archive(given_arrays))
+    assert zipfile.ZipFile(content).testzip() is None
+    content.seek(0)
+    with np.load(content) as saved:
+        assert list(saved) == list(given_arrays)
+        for name, array in given_arrays.items():
+            np.testing.assert_array_equal(saved[name], array, strict=True)
+
+
+def test_hloc_pairs_of_any_counts_keep_their_own_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(hloc, "MOST_BLANKS", 3)
+    random = np.random.default_rng(0)
+    pairs = [
+        MatchedPair((f"é{index % 7}", str(index)), random.integers(-1, 4096, count), random.random(count), 0)
+        for index, count in enumerate(random.choice([0, 1, 5, 300, 4096], 60))
+    ]
+    with open_output(tmp_path) as output:
+        hloc.Hloc().write(Photos(tmp_path, {}, output.store), pairs, output, Progress())
+    with h5py.File(tmp_path / "matches.h5") as file:
+        for pair in pairs:
+            group = file["/".join(pair.names)]
+            np.testing.assert_array_equal(group["matches0"], pair.matches0)
+            np.testing.assert_array_equal(group["matching_scores0"], pair.matching_scores0.astype(np.float16))
 
 
 @given(

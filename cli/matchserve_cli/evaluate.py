@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="SuperGlue's 38 fields on each line: name0 name1 rot0 rot1 K0 K1 T_0to1",
     )
     serving.add_arguments(parser)
+    serving.add_client_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the figures, and each pair's, as JSON")
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
 
@@ -29,13 +30,14 @@ def run(options: argparse.Namespace) -> None:
     from matchserve.photo_sets.progress import Progress
 
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
+    connection = serving.client_options(options)
     if not options.folder.is_dir():
         raise BadInput(f"{options.folder} is not a folder; give the one that holds the photos")
     listed = read_pairs(options.pairs, options.folder, progress)
     pairs = list(zip(listed, truths_of(listed, options.pairs), strict=True))
     with (
         serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
-        Client(url, timeout=options.timeout) as client,
+        Client(url, **connection) as client,
     ):
         report = evaluate(client, model, settings, options.folder, pairs, progress)
 

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image0", type=user_path, metavar="A", help="an image file")
     parser.add_argument("image1", type=user_path, metavar="B", help="another")
     serving.add_arguments(parser)
+    serving.add_client_arguments(parser)
     parser.add_argument("--verify", choices=["homography", "fundamental"], help="find this model and its inliers")
     parser.add_argument("--verify-threshold", type=float, metavar="PIXELS", help="the largest error of an inlier")
     parser.add_argument("--out", type=_file_path, metavar="F.npz", help="save the matches as SuperGlue's script does")
@@ -50,14 +51,14 @@ def run(options: argparse.Namespace) -> None:
     from matchserve.images import encode
 
     # Whatever can be found wrong without a server is found before one is started.
-    settings = serving.checked_settings(options)
+    settings, connection = serving.checked_settings(options), serving.client_options(options)
     paths = {"image0": options.image0, "image1": options.image1}
     image0, image1 = (encode(path, str(path)) for path in paths.values())
     _check_outputs(options)
     _check_verification(options)
 
     own = own_models.build_for_match(options)
-    with serving.server_for(options, [Role.MATCH], own) as (url, model), Client(url, timeout=options.timeout) as client:
+    with serving.server_for(options, [Role.MATCH], own) as (url, model), Client(url, **connection) as client:
         start = time.perf_counter()
         try:
             matches = client.match(image0, image1, model, **settings)

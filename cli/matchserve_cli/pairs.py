@@ -27,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=["npz", "hloc", "colmap"], default="npz", help="default: npz")
     parser.add_argument("--every", type=_positive, metavar="N", help="take every Nth frame of a video (default: 1)")
     serving.add_arguments(parser)
-    parser.add_argument("--in-flight", type=_positive, default=32, metavar="N", help="requests at once (default: 32)")
+    serving.add_client_arguments(parser)
+    parser.add_argument(
+        "--in-flight", type=_positive, metavar="N", help="pairs at once (default: four of the server's batches)"
+    )
     parser.add_argument("--no-progress", action="store_true", help="show no progress bars")
     cameras = parser.add_argument_group("cameras, for --format colmap")
     cameras.add_argument(
@@ -53,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
 
     # Whatever can be found wrong without a server is found before one is started, and before --out is made.
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
+    connection = serving.client_options(options)
     is_video = _is_video(options)
     form = _format(options, is_video)
     photos: PhotoSet | None = None
@@ -68,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
         output.claim([SUMMARY, *form.files])
         with (
             serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
-            Client(url, timeout=options.timeout) as client,
+            Client(url, **connection) as client,
         ):
             work, start = Run(client, model, settings, output, progress, options.in_flight), time.perf_counter()
             try:
@@ -86,7 +90,7 @@ def run(options: argparse.Namespace) -> None:
         print(
             f"{count(work.photos_reused, 'photo')} and {count(work.pairs_reused, 'pair')} were done by an earlier run"
         )
-    print(f"{work.model} ({work.computed_by}), {seconds:.1f} s")
+    print(f"{work.model} ({work.computed_by}), {seconds:.2f} s")
     print(f"Saved {options.out}")
     require_none_skipped(progress.skipped)
 

@@ -6,6 +6,7 @@ from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, Ser
 from matchserve.geometry import Geometry
 from matchserve.plot import plot_matches
 from matchserve.results import Features, Matches, View
+from matchserve.security import Tls
 
 __all__ = [
     "AsyncClient",
@@ -17,6 +18,7 @@ __all__ = [
     "Matches",
     "MatchserveError",
     "ServerUnavailable",
+    "Tls",
     "View",
     "plot_matches",
 ]

@@ -1,7 +1,7 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -9,6 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from matchserve.client import DEFAULT_TIMEOUT, Client
 from matchserve.connection import DEFAULT_PORT
 from matchserve.results import Matches
+from matchserve.retries import RECONNECT_SECONDS
+from matchserve.security import Tls
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -53,8 +55,16 @@ class AsyncClient:
     run at once. Any more wait their turn, and their timeouts start when it comes.
     """
 
-    def __init__(self, url: str = f"localhost:{DEFAULT_PORT}", *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._client = Client(url, timeout=timeout)
+    def __init__(
+        self,
+        url: str | Sequence[str] = f"localhost:{DEFAULT_PORT}",
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        tls: bool | Tls = False,
+        headers: Mapping[str, str] | None = None,
+        reconnect_seconds: float = RECONNECT_SECONDS,
+    ) -> None:
+        self._client = Client(url, timeout=timeout, tls=tls, headers=headers, reconnect_seconds=reconnect_seconds)
         self._threads = ThreadPoolExecutor(CALLS_AT_ONCE, thread_name_prefix="matchserve")
 
     async def __aenter__(self) -> "AsyncClient":
@@ -68,6 +78,7 @@ class AsyncClient:
 
     models = _awaitable(Client.models)
     identify = _awaitable(Client.identify)
+    max_batch_size = _awaitable(Client.max_batch_size)
     match = _awaitable(Client.match)
     extract = _awaitable(Client.extract)
     match_features = _awaitable(Client.match_features)

@@ -2,23 +2,24 @@
 
 import contextlib
 import re
-import time
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import grpc
 import numpy as np
-import tritonclient.grpc as triton
-from numpy.typing import NDArray
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
+from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2, service_pb2_grpc
 
+from matchserve import addresses, security, wire
+from matchserve.addresses import DEFAULT_PORT, Address
 from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, ServerUnavailable
+from matchserve.retries import BUSY, RECONNECT_SECONDS, RESTRICTED, UNKNOWN_MODEL, Deadline, Retries
+from matchserve.security import Tls
+from matchserve.wire import Tensors
 
-Tensors = dict[str, NDArray[Any]]
+__all__ = ["DEFAULT_PORT", "Connection", "Deadline", "NotCached", "Tensors", "UnknownModel"]
 
-DEFAULT_PORT = 8001
 CONNECT_MILLISECONDS = 5000
-# About a year. A far longer deadline overflows in gRPC and passes at once.
-LONGEST_SECONDS = 3e7
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
 FINGERPRINT_PARAMETER = "matchserve_fingerprint"
@@ -32,88 +33,95 @@ class NotCached(MatchserveError):
     pass
 
 
-class Deadline:
-    """One time limit, shared by every request that a call makes."""
-
-    def __init__(self, seconds: float) -> None:
-        if not (isinstance(seconds, int | float | np.number) and seconds > 0):
-            raise InputError(f"timeout is {seconds!r}; give a positive number of seconds")
-        self.seconds = float(seconds)
-        self._end = time.monotonic() + min(self.seconds, LONGEST_SECONDS)
-
-    @property
-    def remaining(self) -> float:
-        return max(self._end - time.monotonic(), 1e-6)
-
-
 class Connection:
-    def __init__(self, url: str) -> None:
-        self.url = _address(url)
-        options = [
-            ("grpc.max_send_message_length", triton.MAX_GRPC_MESSAGE_SIZE),
-            ("grpc.max_receive_message_length", triton.MAX_GRPC_MESSAGE_SIZE),
-            # Despite its name, this is how long gRPC gives a connection to open.
-            ("grpc.min_reconnect_backoff_ms", CONNECT_MILLISECONDS),
-            # Notice a restarted server within a second, and keep other clients' failures out of this one.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.use_local_subchannel_pool", 1),
-        ]
-        if re.match(r"(localhost|127\.[\d.]+|\[::1\]):", self.url):
-            options.append(("grpc.enable_http_proxy", 0))
-        self._triton = triton.InferenceServerClient(self.url, channel_args=options)
-        self._closed = False
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        tls: bool | Tls = False,
+        headers: Mapping[str, str] | None = None,
+        reconnect_seconds: float = RECONNECT_SECONDS,
+    ) -> None:
+        servers = addresses.parse(url)
+        if not isinstance(tls, bool | Tls):
+            raise InputError(f"tls is a {type(tls).__name__}; give True, or a matchserve.Tls with the files to use")
+        if not (isinstance(reconnect_seconds, int | float | np.number) and reconnect_seconds >= 0):
+            raise InputError(f"reconnect_seconds is {reconnect_seconds!r}; give a number of seconds, or 0")
+        self.url = ",".join(map(str, servers))
+        self._tls, self._reconnect_seconds = bool(tls), reconnect_seconds
+        self._metadata = security.metadata(headers or {})
+        self._channel = _channel(servers, Tls() if tls is True else tls or None)
+        self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        # Without a serialiser, so that it takes and gives bytes.
+        self._infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        # The models that have answered, and "" once a call about none has.
+        self._answered: set[str] = set()
+        self._closed = threading.Event()
 
     def close(self) -> None:
-        self._closed = True
-        self._triton.close()
+        self._closed.set()
+        self._channel.close()
 
     def infer(self, model: str, inputs: Tensors, parameters: Mapping[str, str], deadline: Deadline) -> Tensors:
         """Tensors go and come without their batch axis."""
-        batch = self.infer_as_given(model, {name: array[None] for name, array in inputs.items()}, parameters, deadline)
-        return {name: array[0] for name, array in batch.items()}
+        request = wire.encode(model, inputs, parameters, add_batch_axis=True)
+        return wire.decode(self._call(self._infer, request, deadline, model), drop_batch_axis=True)
 
     def infer_as_given(self, model: str, inputs: Tensors, parameters: Mapping[str, str], deadline: Deadline) -> Tensors:
-        tensors = [
-            triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-            for name, array in inputs.items()
-        ]
-        with self._translated(deadline):
-            result = self._triton.infer(model, tensors, parameters=parameters, client_timeout=deadline.remaining)
-        # Copies, because callers expect to be able to write to their results.
-        return {output.name: result.as_numpy(output.name).copy() for output in result.get_response().outputs}
+        return wire.decode(self._call(self._infer, wire.encode(model, inputs, parameters), deadline, model))
+
+    def ask(self, method: str, deadline: Deadline, about: str = "", **fields: object) -> Any:
+        """Any other method of Triton's service, with the fields of its request. It waits for `about` to reload."""
+        request = getattr(service_pb2, f"{method}Request")(**fields)
+        return self._call(getattr(self._service, method), request, deadline, about)
 
     def input_types(self, model: str, deadline: Deadline) -> dict[str, np.dtype[Any]]:
-        with self._translated(deadline):
-            inputs = self._triton.get_model_metadata(model, client_timeout=deadline.remaining).inputs
-        return {tensor.name: np.dtype(triton_to_np_dtype(tensor.datatype)) for tensor in inputs}
+        inputs = self.ask("ModelMetadata", deadline, model, name=model).inputs
+        return {tensor.name: np.dtype(wire.numpy_type(tensor.datatype)) for tensor in inputs}
 
     def fingerprint(self, model: str, deadline: Deadline) -> str:
-        with self._translated(deadline):
-            config = self._triton.get_model_config(model, client_timeout=deadline.remaining).config
-        return str(config.parameters[FINGERPRINT_PARAMETER].string_value)
+        return str(self._config(model, deadline).parameters[FINGERPRINT_PARAMETER].string_value)
+
+    def max_batch_size(self, model: str, deadline: Deadline) -> int:
+        return int(self._config(model, deadline).max_batch_size)
 
     def models_with_role(self, role: str, deadline: Deadline) -> list[str]:
-        with self._translated(deadline):
-            index = self._triton.get_model_repository_index(client_timeout=deadline.remaining)
-            names = sorted({model.name for model in index.models if model.state == "READY"})
-            configs = [self._triton.get_model_config(name, client_timeout=deadline.remaining).config for name in names]
+        index = self.ask("RepositoryIndex", deadline, ready=True)
+        configs = []
+        for name in sorted({model.name for model in index.models}):
+            # It may have been unloaded since.
+            with contextlib.suppress(UnknownModel):
+                configs.append(self.ask("ModelConfig", deadline, name=name).config)
         return [config.name for config in configs if config.parameters[ROLE_PARAMETER].string_value == role]
 
-    @contextlib.contextmanager
-    def _translated(self, deadline: Deadline) -> Iterator[None]:
-        if self._closed:
-            raise MatchserveError("this Client is closed; make a new one")
-        try:
-            yield
-        except InferenceServerException as error:
-            raise self._explain(error, deadline) from error
+    def _config(self, model: str, deadline: Deadline) -> Any:
+        return self.ask("ModelConfig", deadline, model, name=model).config
 
-    def _explain(self, error: InferenceServerException, deadline: Deadline) -> MatchserveError:
-        status = str(error.status()).removeprefix("StatusCode.")
-        message = re.sub(r"^(in ensemble '[^']*', |\[request id: [^\]]*\] )+", "", error.message())
-        # The second is another kind of Triton model, such as one of a built model's parts.
-        if re.match(r"Request for unknown model|expected \d+ inputs but got|unexpected inference input", message):
+    def _call(self, method: Callable[..., Any], request: object, deadline: Deadline, model: str) -> Any:
+        retries = Retries(deadline, self._reconnect_seconds)
+        while not self._closed.is_set():
+            try:
+                response = method(request, timeout=deadline.remaining, metadata=self._metadata)
+            except grpc.RpcError as error:
+                status = error.code().name
+                message = re.sub(r"^(in ensemble '[^']*', |\[request id: [^\]]*\] )+", "", error.details() or "")
+                known = bool(model) and model in self._answered
+                pause = retries.pause_after(status, message, server_answered=bool(self._answered), model_answered=known)
+                if pause is None and not self._closed.is_set():
+                    raise self._explain(status, message, deadline) from error
+                self._closed.wait(pause)
+            except ValueError:
+                # gRPC's answer when another thread has just closed the channel.
+                if not self._closed.is_set():
+                    raise
+            else:
+                self._answered.add(model)
+                return response
+        raise MatchserveError("this Client is closed; make a new one")
+
+    def _explain(self, status: str, message: str, deadline: Deadline) -> MatchserveError:
+        # The others are another kind of Triton model, such as one of a built model's parts.
+        if re.match(rf"{UNKNOWN_MODEL}|expected \d+ inputs but got|unexpected inference input", message):
             return UnknownModel(message)
         if status == "NOT_FOUND":
             return NotCached(message)
@@ -124,19 +132,52 @@ class Connection:
                 f"the server at {self.url} did not answer within {deadline.seconds:g} s; "
                 "allow a longer timeout, or send smaller images"
             )
-        if status in ("UNAVAILABLE", "UNIMPLEMENTED"):
+        if BUSY.search(message):
             return ServerUnavailable(
-                f"cannot reach a Triton server at {self.url} ({message}); start one with `matchserve serve`, "
-                f"and give its gRPC port ({DEFAULT_PORT} by default)"
+                f"the server at {self.url} was busy for {deadline.seconds:g} s ({message}); "
+                "allow a longer timeout, send fewer requests at once, or add a server"
             )
+        if status in ("UNAUTHENTICATED", "PERMISSION_DENIED") or RESTRICTED.match(message):
+            return ServerUnavailable(
+                f"the server at {self.url} refused this caller ({message}); "
+                "give the header that it expects, with --header or headers="
+            )
+        if status in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
+            remedy = f"start one with `matchserve serve`, and give its gRPC port ({DEFAULT_PORT} by default)"
+            if not self._answered and not re.search("Connection refused|resol", message):
+                remedy += (
+                    ". If it runs, check that it uses TLS, the authority and the name on its certificate, "
+                    "and whether it wants a certificate of yours"
+                    if self._tls
+                    else ". If it uses TLS, add --tls or tls=True"
+                )
+            return ServerUnavailable(f"cannot reach a Triton server at {self.url} ({message}); {remedy}")
         return MatchserveError(f"the server at {self.url} failed: {message}")
 
 
-def _address(url: str) -> str:
-    """HOST:PORT, also from what people paste: a scheme in front, a slash behind, no port or only one."""
-    if url.strip().lstrip(":").isdecimal():
-        url = f"localhost:{url.strip().lstrip(':')}"
-    found = re.fullmatch(r"(?:grpc://|http://)?(\[[0-9a-f:.]+\]|[\w.-]+)(?::(\d{1,5}))?/?", url.strip(), re.IGNORECASE)
-    if not found or not 0 < int(found[2] or DEFAULT_PORT) < 65536:
-        raise InputError(f"{url!r} is not a server address; give HOST:PORT, such as localhost:{DEFAULT_PORT}")
-    return f"{found[1]}:{found[2] or DEFAULT_PORT}"
+def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
+    options: dict[str, object] = {
+        "grpc.max_send_message_length": MAX_GRPC_MESSAGE_SIZE,
+        "grpc.max_receive_message_length": MAX_GRPC_MESSAGE_SIZE,
+        # Despite its name, this is how long gRPC gives a connection to open.
+        "grpc.min_reconnect_backoff_ms": CONNECT_MILLISECONDS,
+        # Notice a restarted server within a second, and keep other clients' failures out of this one.
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 1000,
+        "grpc.use_local_subchannel_pool": 1,
+        # Its default, 30 s, would outlast the retries when a name moves to new machines.
+        "grpc.dns_min_time_between_resolutions_ms": 3000,
+    }
+    one_local_server = len(servers) == 1 and servers[0].is_loopback
+    if not one_local_server:
+        options["grpc.lb_policy_name"] = "round_robin"
+    if one_local_server or len(servers) > 1:
+        # A proxy would be asked for the whole list as one host.
+        options["grpc.enable_http_proxy"] = 0
+    if tls and tls.server_name:
+        options["grpc.default_authority"] = tls.server_name
+    elif len(servers) > 1:
+        options["grpc.default_authority"] = str(servers[0])
+    if tls:
+        return grpc.secure_channel(addresses.target(servers), security.credentials(tls), list(options.items()))
+    return grpc.insecure_channel(addresses.target(servers), list(options.items()))

@@ -10,7 +10,7 @@ class InputError(MatchserveError, ValueError):
 
 
 class ServerUnavailable(MatchserveError, ConnectionError):
-    """The server cannot be reached, or is not ready."""
+    """The server cannot be reached, stays busy, or refuses this caller."""
 
 
 class DeadlineExceeded(MatchserveError, TimeoutError):

@@ -1,12 +1,11 @@
 """Draws matches over the two photos, side by side and upright."""
 
-import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
 from matchserve import images
 from matchserve.errors import InputError
@@ -114,19 +113,9 @@ def _caption(matches: Matches, lines: int) -> str:
 def _upright(image: ImageLike, keypoints: Floats, size: tuple[int, int], name: str) -> tuple[Image.Image, NDArray[Any]]:
     """The photo as a viewer shows it, and the keypoints as fractions of its width and height."""
     label = images.label_of(image, name)
-    try:
-        with Image.open(io.BytesIO(images.encode(image, label))) as stored:
-            orientation = Image.Image.getexif(stored).get(ExifTags.Base.Orientation, 1)
-            photo = ImageOps.exif_transpose(stored)
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{label} is over Pillow's size limit; raise PIL.Image.MAX_IMAGE_PIXELS to draw it") from error
-    except (OSError, SyntaxError) as error:
-        raise InputError(f"cannot draw {label} ({error}); give the image that was matched") from error
+    photo, orientation = images.for_display(image, label)
     if photo.size != (size[::-1] if orientation in SWAPS_AXES else size):
         raise InputError(f"{label} is not the {size[0]}x{size[1]} image that was matched; give that one")
-    if photo.mode.startswith(("I", "F")):
-        deep = np.asarray(photo, np.float32)
-        photo = Image.fromarray((deep * (255 / max(float(deep.max()), 1e-6))).astype(np.uint8))
     points = (keypoints + 0.5) / size
     points = np.where([orientation in MIRRORS_X, orientation in MIRRORS_Y], 1 - points, points)
-    return photo.convert("RGB"), points[:, ::-1] if orientation in SWAPS_AXES else points
+    return photo, points[:, ::-1] if orientation in SWAPS_AXES else points

@@ -1,11 +1,12 @@
 """Features and matches. Positions are (x, y) in the stored image's pixels, with (0, 0) the centre of the first."""
 
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from matchserve import npz
 from matchserve.errors import InputError
 from matchserve.files import PathLike, replacing
 from matchserve.geometry import Geometry, estimate
@@ -135,7 +136,7 @@ class Matches:
             if geometry.matrix is not None:
                 verified[geometry.kind] = geometry.matrix
         with replacing(path) as file:
-            write_npz(file, self.keypoints0, self.keypoints1, self.matches0, self.matching_scores0, **verified)
+            file.write(npz_bytes(self.keypoints0, self.keypoints1, self.matches0, self.matching_scores0, **verified))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, for JSON."""
@@ -151,10 +152,6 @@ def inliers_of(matches: Matches, geometry: Geometry) -> NDArray[np.bool_]:
     return geometry.inliers
 
 
-def write_npz(
-    file: BinaryIO, keypoints0: Floats, keypoints1: Floats, matches0: Indices, matching_scores0: Floats, **more: Any
-) -> None:
-    matches = matches0.astype(np.int64)
-    np.savez(
-        file, keypoints0=keypoints0, keypoints1=keypoints1, matches=matches, match_confidence=matching_scores0, **more
-    )
+def npz_bytes(keypoints0: Floats, keypoints1: Floats, matches0: Indices, scores0: Floats, **more: Any) -> bytes:
+    matches = {"matches": matches0.astype(np.int64), "match_confidence": scores0, **more}
+    return npz.archive({"keypoints0": keypoints0, "keypoints1": keypoints1, **matches})

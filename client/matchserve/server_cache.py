@@ -1,12 +1,29 @@
-"""Remembers which features the server holds, for requests that are in flight together."""
+"""Matches through NAME_cached: many pairs to a request, and features by their keys once the server holds them."""
 
-import contextlib
+import re
+import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from matchserve.results import Features
+import numpy as np
+
+from matchserve.connection import NotCached, UnknownModel
+from matchserve.errors import InputError
+from matchserve.results import Features, Matches
+from matchserve.tensors import feature_tensors, matches_between
+from matchserve.wire import Joined, Tensors
+
+# Features inside an entry of `keys`: this mark, the width, the height and the count, then the three arrays.
+PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")
+MOST_REQUEST_BYTES = 40 * 10**6
+# The second adds the features that the first missed, but it may go to a server that lacks others.
+TRIES_BY_KEY = 2
+# What a server of the first release says to a batch.
+ONE_PAIR_ONLY = "keys holds a batch of"
+
+Outcome = Matches | InputError
 
 
 @dataclass
@@ -16,26 +33,116 @@ class _Entry:
     settled: threading.Event = field(default_factory=threading.Event)
 
 
-class ServerCache:
-    def __init__(self) -> None:
-        self._entries: WeakKeyDictionary[Features, _Entry] = WeakKeyDictionary()
-        self._lock = threading.Lock()
+@dataclass(eq=False, slots=True)
+class Side:
+    features: Features
+    entry: _Entry = field(default_factory=_Entry)
+    # Whether this is the first pair to use them.
+    is_new: bool = True
 
-    @contextlib.contextmanager
-    def keys_for(self, sides: Sequence[Features]) -> Iterator[list[bytes]]:
-        """A key for each side, empty where it must be sent. The caller fills in those that the server gives."""
-        with self._lock:
-            new = [self._entries.setdefault(side, _Entry()) for side in sides if side not in self._entries]
-            entries = [self._entries[side] for side in sides]
+
+Sides = Sequence[Side]
+
+
+class ServerCache:
+    """`send` takes tensors with their batch axis, and gives the model's name and its answer."""
+
+    def __init__(self, send: Callable[[Tensors], tuple[str, Tensors]], max_batch_size: Callable[[], int]) -> None:
+        self._send, self._ask_max_batch_size = send, max_batch_size
+        self._entries: WeakKeyDictionary[Features, _Entry] = WeakKeyDictionary()
+        self._max_batch_size: int | None = None
+
+    @property
+    def largest_batch(self) -> int:
+        """Half of the server's, which then has room to join a small request to a full one."""
+        return max(1, (self._max_batch_size or 1) // 2)
+
+    def side(self, features: Features) -> Side:
+        """From one thread, in the order in which pairs go to `match`."""
+        if entry := self._entries.get(features):
+            return Side(features, entry, is_new=False)
+        side = Side(features)
+        self._entries[features] = side.entry
+        return side
+
+    def match(self, pairs: Sequence[Sides]) -> list[Outcome]:
+        """The pairs that bring something new go first and wait for nothing, or a chain would run one at a time."""
+        bringing = [index for index, (first, second) in enumerate(pairs) if first.is_new or second.is_new]
+        others = sorted(set(range(len(pairs))).difference(bringing))
         try:
-            # A request that brings something new goes at once, or a chain of pairs would run one at a time.
-            if not new:
-                for entry in entries:
-                    entry.settled.wait()
-            keys = [entry.key for entry in entries]
-            yield keys
-            for entry, key in zip(entries, keys, strict=True):
-                entry.key = key
+            outcomes = self._match_apart_on_failure([pairs[index] for index in bringing])
         finally:
-            for entry in new:
-                entry.settled.set()
+            for index in bringing:
+                settle(pairs[index])
+        for side in (side for index in others for side in pairs[index] if not side.entry.key):
+            side.entry.settled.wait()
+        outcomes += self._match_apart_on_failure([pairs[index] for index in others])
+        by_index = dict(zip(bringing + others, outcomes, strict=True))
+        return [by_index[index] for index in range(len(pairs))]
+
+    def _match_apart_on_failure(self, pairs: Sequence[Sides]) -> list[Outcome]:
+        """The server refuses a request as a whole. Halving it finds the pairs that are at fault."""
+        try:
+            return list(self._match_together(pairs)) if pairs else []
+        except InputError as error:
+            if len(pairs) == 1 or isinstance(error.__cause__, UnknownModel):
+                return [error] * len(pairs)
+            if str(error).startswith(ONE_PAIR_ONLY):
+                self._max_batch_size = 1
+        half = len(pairs) // 2
+        return self._match_apart_on_failure(pairs[:half]) + self._match_apart_on_failure(pairs[half:])
+
+    def _match_together(self, pairs: Sequence[Sides]) -> list[Matches]:
+        if self._max_batch_size is None:
+            self._max_batch_size = self._ask_max_batch_size()
+        sides = [side for pair in pairs for side in pair]
+        model, answer = self._send_until_found(sides)
+        for side, key in zip(sides, answer["cached_keys"].flat, strict=True):
+            side.entry.key = key
+        return [
+            matches_between(first.features, second.features, model, answer, row)
+            for row, (first, second) in enumerate(pairs)
+        ]
+
+    def _send_until_found(self, sides: Sides) -> tuple[str, Tensors]:
+        carried = {side.features for side in sides if not side.entry.key}
+        for _ in range(TRIES_BY_KEY):
+            try:
+                return self._send(_inputs(sides, carried))
+            except NotCached as error:
+                if not (listed := re.search(r"entries ([\d, ]+) of keys", str(error))):
+                    break
+                carried.update(sides[int(position)].features for position in listed[1].split(","))
+        # With everything in it, the request succeeds whichever server gets it and whatever is evicted meanwhile.
+        return self._send(_inputs(sides, {side.features for side in sides}))
+
+
+def settle(sides: Iterable[Side]) -> None:
+    """Let go of the pairs that wait for these to be sent."""
+    for side in sides:
+        if side.is_new:
+            side.entry.settled.set()
+
+
+def _inputs(sides: Sides, carried: Collection[Features]) -> Tensors:
+    keys: list[bytes | Joined] = [b"" if side.features in carried else side.entry.key for side in sides]
+    tensors: Tensors = {}
+    if len(sides) == 2:
+        # As tensors, which every server takes, and whose faults it can name.
+        for index, side in enumerate(sides):
+            tensors |= {} if keys[index] else feature_tensors(side.features, index)
+    elif sum(features.descriptors.nbytes for features in carried) > MOST_REQUEST_BYTES:
+        raise InputError("these features are too large for one request; send fewer pairs in it")
+    else:
+        positions: dict[Features, int] = {}
+        for position, side in enumerate(sides):
+            if not keys[position]:
+                first = positions.setdefault(side.features, position)
+                keys[position] = _packed(side.features) if first == position else b"@%d" % first
+    return {"keys": np.array(keys, object).reshape(-1, 2)} | tensors
+
+
+def _packed(features: Features) -> Joined:
+    *arrays, size = feature_tensors(features, 0).values()
+    header = PACKED_HEADER.pack(PACKED_MARK, *size[0], len(features))
+    return Joined([header, *(array.ravel().view(np.uint8).data for array in arrays)])

@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tritonclient.utils import InferenceServerException
-
 from matchserve.connection import Connection, Deadline
+from matchserve.errors import MatchserveError
 from matchserve_cli.common import say
 from matchserve_server.errors import BadInput
 
@@ -19,7 +18,7 @@ FOLDER = Path("/dev/shm")
 
 class SharedMemory(Connection):
     def __init__(self, url: str, timeout: float) -> None:
-        super().__init__(url)
+        super().__init__(url, reconnect_seconds=0)
         self._timeout = timeout
 
     def obstacle(self) -> str | None:
@@ -44,19 +43,16 @@ class SharedMemory(Connection):
 
     def _regions_for(self, model: str) -> re.Pattern[str]:
         """An input has a region for each request in the input file."""
-        deadline = Deadline(self._timeout)
-        with self._translated(deadline):
-            metadata = self._triton.get_model_metadata(model, client_timeout=deadline.remaining)
+        metadata = self.ask("ModelMetadata", Deadline(self._timeout), name=model)
         inputs = [rf"{re.escape(tensor.name)}_0_\d+" for tensor in metadata.inputs]
         return re.compile("|".join([*inputs, *(re.escape(tensor.name) for tensor in metadata.outputs)]))
 
     def _in_use(self) -> str | None:
         deadline = Deadline(self._timeout)
-        with self._translated(deadline):
-            names = set(self._triton.get_system_shared_memory_status(client_timeout=deadline.remaining).regions)
-            # A server built without CUDA may refuse the question.
-            with contextlib.suppress(InferenceServerException):
-                names.update(self._triton.get_cuda_shared_memory_status(client_timeout=deadline.remaining).regions)
+        names = set(self.ask("SystemSharedMemoryStatus", deadline).regions)
+        # A server built without CUDA may refuse the question.
+        with contextlib.suppress(MatchserveError):
+            names.update(self.ask("CudaSharedMemoryStatus", deadline).regions)
         if names:
             # Those of an earlier perf_analyzer belong to nobody.
             for model in self.models_with_role("match", deadline) + self.models_with_role("features", deadline):
@@ -72,9 +68,9 @@ class SharedMemory(Connection):
             with tempfile.NamedTemporaryFile(prefix="matchserve-probe-", dir=FOLDER) as file:
                 file.truncate(1)
                 name, deadline = Path(file.name).name, Deadline(self._timeout)
-                self._triton.register_system_shared_memory(name, f"/{name}", 1, client_timeout=deadline.remaining)
-                self._triton.unregister_system_shared_memory(name, client_timeout=deadline.remaining)
-        except (InferenceServerException, OSError) as error:
+                self.ask("SystemSharedMemoryRegister", deadline, name=name, key=f"/{name}", byte_size=1)
+                self.ask("SystemSharedMemoryUnregister", deadline, name=name)
+        except (MatchserveError, OSError) as error:
             return f"the server at {self.url} cannot use this machine's shared memory ({error})"
         return None
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from matchserve.errors import InputError
 from matchserve.photo_sets.progress import Progress
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")
+USUAL_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")
+SUFFIXES = (*USUAL_SUFFIXES, ".heic", ".heif", ".hif")
 # Besides hidden files, these hold what looks like photos: macOS's metadata in a zip file, and Synology's thumbnails.
 CLUTTER = ("__MACOSX", "@eaDir")
 
@@ -39,7 +40,7 @@ def find_photos(folder: Path, progress: Progress) -> list[str]:
     if len(names) < 2:
         raise InputError(
             f"{folder} holds {'one photo' if names else 'no photos'}{f' (other files: {ignored})' if others else ''}; "
-            "give a folder with at least two JPEG, PNG, TIFF, WebP, BMP or PGM/PPM files"
+            "give a folder with at least two JPEG, PNG, TIFF, WebP, HEIC, BMP or PGM/PPM files"
         )
     if others:
         progress.note(f"Ignoring files that are not photos in a format that matchserve reads: {ignored}")

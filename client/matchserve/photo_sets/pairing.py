@@ -1,27 +1,25 @@
 """Which photos to match with which. Pairs are made as they are needed, since there may be millions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import combinations, product
+from itertools import combinations
 
 NamePair = tuple[str, str]
-# From the photos that could be read to their pairs, the same each time it is called.
-Pairing = Callable[[Sequence[str]], Iterable[NamePair]]
+# From the photos that could be read, and how many of them the caches hold, to their pairs. The same each time.
+Pairing = Callable[[Sequence[str], int], Iterable[NamePair]]
 
-# The caches must hold three blocks: the two in use, and the one just finished. This fits at 4096 SuperPoint keypoints.
-BLOCK = 14
+LARGEST_BLOCK = 128
 
 
-def exhaustive(names: Sequence[str]) -> Iterator[NamePair]:
-    """Block by block, so that features are used many times over while they are in the caches."""
-    blocks = [names[start : start + BLOCK] for start in range(0, len(names), BLOCK)]
-    for index, block in enumerate(blocks):
+def exhaustive(names: Sequence[str], room: int) -> Iterator[NamePair]:
+    """A block of photos stays in the caches while each later one is loaded once and matched with all of it."""
+    for start in range(0, len(names), room):
+        block = names[start : start + room]
         yield from combinations(block, 2)
-        for other in blocks[index + 1 :]:
-            yield from product(block, other)
+        yield from ((name, later) for later in names[start + room :] for name in block)
 
 
 def sequential(neighbours: int) -> Pairing:
-    def pairs(names: Sequence[str]) -> Iterator[NamePair]:
+    def pairs(names: Sequence[str], _room: int) -> Iterator[NamePair]:
         for index, name in enumerate(names):
             yield from ((name, other) for other in names[index + 1 : index + 1 + neighbours])
 
@@ -35,7 +33,7 @@ def listed(given: Iterable[NamePair]) -> Pairing:
         if (pair[1], pair[0]) not in unique:
             unique[pair] = None
 
-    def pairs(names: Sequence[str]) -> Iterator[NamePair]:
+    def pairs(names: Sequence[str], _room: int) -> Iterator[NamePair]:
         usable = set(names)
         return (pair for pair in unique if usable.issuperset(pair))
 

@@ -3,19 +3,21 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from matchserve.client import IN_FLIGHT, Client
 from matchserve.errors import InputError
 from matchserve.ordered import in_order
+from matchserve.photo_sets.checkpoints import Checkpoints
 from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.output import Output
-from matchserve.photo_sets.pairing import NamePair, Pairing
+from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, Pairing
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.store import PairKey
 from matchserve.results import Features
@@ -24,8 +26,9 @@ SUMMARY = "run.json"
 SUMMARY_FORMAT_VERSION = 1
 # As many as the server decodes at once. Each may be tens of megabytes.
 PHOTOS_IN_FLIGHT = 8
-# Under a GPU server's cache, so that features are dropped here first, and sent again without a miss.
-LOADED_BYTES = 180 * 10**6
+BATCHES_IN_FLIGHT = 4
+# What fits in a server's cache and in the store's, with room to spare for the photos that pass through.
+CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 50 * 10**6, 150 * 10**6
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,13 @@ class Run:
         settings: Mapping[str, Any],
         output: Output,
         progress: Progress,
-        in_flight: int = IN_FLIGHT,
+        in_flight: int | None = None,
     ) -> None:
         self.model, self._fingerprint = client.identify(model)
         self._client, self._output, self._store, self._progress = client, output, output.store, progress
-        self._settings, self._in_flight = settings, in_flight
+        self._settings = settings
+        self._in_flight = in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.model))
+        self._checkpoints = Checkpoints(self._store, client, self.model, self._fingerprint)
         self._extraction, self._matching = split_settings(settings)
         self.computed_by: str | None = None
         self.photos = self.photos_reused = self.pairs = self.pairs_reused = self.matches = 0
@@ -59,14 +64,16 @@ class Run:
     def complete(self, photo_set: PhotoSet, form: Format) -> None:
         ids = self._extract(photo_set)
         names = list(ids)
-        total = sum(1 for _ in photo_set.pairing(names))
+        total = sum(1 for _ in photo_set.pairing(names, LARGEST_BLOCK))
         if not total:
             raise InputError("no pair has two photos that can be used; mend those that were skipped")
         self.computed_by = self._store.features(ids[names[0]]).computed_by
+        room = CPU_BLOCK_BYTES if str(self.computed_by).startswith("onnxruntime") else GPU_BLOCK_BYTES
+        block = max(1, min(room // self._store.largest_features_bytes(ids.values()), LARGEST_BLOCK))
 
         self._output.remove([SUMMARY])
         photos = Photos(photo_set.folder, ids, self._store)
-        with contextlib.closing(self._match(ids, photo_set.pairing)) as matched:
+        with contextlib.closing(self._match(ids, lambda: photo_set.pairing(names, block))) as matched:
             form.write(photos, self._progress.bar(matched, "Matching", total, "pair"), self._output, self._progress)
         self._output.write(SUMMARY, self._summary(form))
 
@@ -88,7 +95,8 @@ class Run:
 
         names = [name for name in photo_set.names if name not in self._progress.skipped]
         ids = {}
-        with contextlib.closing(in_order(features_of, names, min(PHOTOS_IN_FLIGHT, self._in_flight))) as outcomes:
+        outcomes = in_order(features_of, names, min(PHOTOS_IN_FLIGHT, self._in_flight))
+        with self._checkpoints, contextlib.closing(outcomes):
             for outcome, name in zip(
                 self._progress.bar(outcomes, "Extracting", len(names), "photo"), names, strict=True
             ):
@@ -97,30 +105,35 @@ class Run:
                     continue
                 key, features = outcome
                 ids[name] = known[key] if features is None else self._store.add_features(key, features)
+                self._checkpoints.save_if_due()
                 self.photos += 1
                 self.photos_reused += features is None
         return ids
 
-    def _match(self, ids: Mapping[str, int], pairing: Pairing) -> Generator[MatchedPair, None, None]:
-        store, names, matching = self._store, list(ids), json.dumps(self._matching)
-        load = lru_cache(LOADED_BYTES // (store.largest_features_bytes() + 1))(store.features)
+    def _match(
+        self, ids: Mapping[str, int], pairs: Callable[[], Iterable[NamePair]]
+    ) -> Generator[MatchedPair, None, None]:
+        store, matching = self._store, json.dumps(self._matching)
 
         def key_of(pair: NamePair) -> PairKey:
             return ids[pair[0]], ids[pair[1]], matching
 
         # This runs ahead of the loop below, over the same pairs, and keeps the server busy while files are written.
-        keys = map(key_of, pairing(names))
-        wanted = ((load(key[0]), load(key[1])) for key in keys if store.earlier_matches(key) is None)
+        keys = map(key_of, pairs())
+        wanted = (
+            (store.features(key[0]), store.features(key[1])) for key in keys if store.earlier_matches(key) is None
+        )
         results = self._client.match_many(wanted, self.model, in_flight=self._in_flight, **self._matching)
-        with contextlib.closing(results):
-            for pair in pairing(names):
+        with self._checkpoints, contextlib.closing(results):
+            for pair in pairs():
                 arrays = store.earlier_matches(key_of(pair))
                 self.pairs_reused += arrays is not None
                 if arrays is None:
                     matches = next(results)
                     store.add_matches(key_of(pair), matches)
+                    self._checkpoints.save_if_due()
                     arrays = matches.matches0, matches.matching_scores0
-                matched = MatchedPair(pair, *arrays)
+                matched = MatchedPair(pair, *arrays, int(np.count_nonzero(arrays[0] >= 0)))
                 self.pairs += 1
                 self.matches += matched.count
                 yield matched

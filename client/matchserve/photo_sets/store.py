@@ -3,7 +3,8 @@
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,10 @@ from matchserve.results import Features, Floats, Indices, Matches, View
 
 FORMAT_VERSION = 1
 FLOATS, INDICES = "<f4", "<i2"
+# Under a GPU server's cache, so that features are dropped here first, and sent again without a miss.
+LOADED_BYTES = 180 * 10**6
+# What Python spends on a photo's features, so that those without keypoints count too.
+ENTRY_BYTES = 2000
 # Descriptors come last, so that keypoints are read without them.
 SCHEMA = f"""
 BEGIN;
@@ -43,6 +48,8 @@ def open_store(path: Path) -> Iterator["Store"]:
                 raise MatchserveError(
                     f"{path} has format version {version}, from a later matchserve; upgrade matchserve"
                 )
+            # This applies only to a new file. With the usual 4 kB, every photo would take 500 system calls.
+            database.execute("PRAGMA page_size = 32768")
             database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT;")
             if version == 0:
                 database.executescript(SCHEMA)
@@ -58,7 +65,20 @@ def open_store(path: Path) -> Iterator["Store"]:
 class Store:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+        # The least recently used comes first.
+        self._loaded: OrderedDict[int, Features] = OrderedDict()
+        self._loaded_bytes = 0
         (self._last_earlier_pair,) = database.execute("SELECT coalesce(max(id), 0) FROM matches").fetchone()
+
+    def begin(self) -> None:
+        """What is added from now on is lost unless `commit` follows."""
+        self._database.execute("BEGIN")
+
+    def commit(self) -> None:
+        self._database.commit()
+
+    def roll_back(self) -> None:
+        self._database.rollback()
 
     def feature_ids(self) -> dict[str, int]:
         return dict(self._database.execute("SELECT key, id FROM features"))
@@ -73,15 +93,33 @@ class Store:
             "computed_by": features.computed_by,
         }
         arrays = [
-            array.astype(FLOATS).tobytes() for array in (features.keypoints, features.scores, features.descriptors)
+            np.ascontiguousarray(array, FLOATS).data
+            for array in (features.keypoints, features.scores, features.descriptors)
         ]
         # Two files may hold the same photo.
-        self._database.execute(
+        is_new = self._database.execute(
             "INSERT OR IGNORE INTO features VALUES (NULL, ?, ?, ?, ?, ?)", (key, json.dumps(facts), *arrays)
-        )
-        return int(self._database.execute("SELECT id FROM features WHERE key = ?", (key,)).fetchone()[0])
+        ).rowcount
+        (feature_id,) = self._database.execute("SELECT id FROM features WHERE key = ?", (key,)).fetchone()
+        if is_new:
+            self._keep_loaded(feature_id, features)
+        return int(feature_id)
 
     def features(self, feature_id: int) -> Features:
+        """The same object for as long as it stays loaded, which lets the client send it once."""
+        if feature_id in self._loaded:
+            self._loaded.move_to_end(feature_id)
+            return self._loaded[feature_id]
+        return self._keep_loaded(feature_id, self._read_features(feature_id))
+
+    def _keep_loaded(self, feature_id: int, features: Features) -> Features:
+        self._loaded[feature_id] = features
+        self._loaded_bytes += _size(features)
+        while self._loaded_bytes > LOADED_BYTES:
+            self._loaded_bytes -= _size(self._loaded.popitem(last=False)[1])
+        return features
+
+    def _read_features(self, feature_id: int) -> Features:
         query = "SELECT facts, keypoints, scores, descriptors FROM features WHERE id = ?"
         text, *blobs = self._database.execute(query, (feature_id,)).fetchone()
         facts = json.loads(text)
@@ -99,9 +137,9 @@ class Store:
         (blob,) = self._database.execute("SELECT keypoints FROM features WHERE id = ?", (feature_id,)).fetchone()
         return np.frombuffer(blob, FLOATS).reshape(-1, 2)
 
-    def largest_features_bytes(self) -> int:
-        query = "SELECT coalesce(max(length(keypoints) + length(scores) + length(descriptors)), 0) FROM features"
-        return int(self._database.execute(query).fetchone()[0])
+    def largest_features_bytes(self, feature_ids: Iterable[int]) -> int:
+        query = "SELECT length(keypoints) + length(scores) + length(descriptors) FROM features WHERE id = ?"
+        return ENTRY_BYTES + int(max(self._database.execute(query, (one,)).fetchone()[0] for one in feature_ids))
 
     def add_matches(self, key: PairKey, matches: Matches) -> None:
         arrays = matches.matches0.astype(INDICES).tobytes(), matches.matching_scores0.astype(FLOATS).tobytes()
@@ -120,3 +158,7 @@ class Store:
 
     def has_output(self, name: str) -> bool:
         return bool(self._database.execute("SELECT 1 FROM outputs WHERE name = ?", (name,)).fetchone())
+
+
+def _size(features: Features) -> int:
+    return ENTRY_BYTES + features.keypoints.nbytes + features.scores.nbytes + features.descriptors.nbytes

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from matchserve.errors import InputError
 from matchserve.photo_sets.output import Output
 from matchserve.photo_sets.pairing import NamePair
@@ -39,10 +37,7 @@ class MatchedPair:
     names: NamePair
     matches0: Indices
     matching_scores0: Floats
-
-    @property
-    def count(self) -> int:
-        return int(np.count_nonzero(self.matches0 >= 0))
+    count: int
 
 
 class Format:

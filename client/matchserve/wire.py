@@ -1,0 +1,81 @@
+"""Arrays to Triton's inference messages and back, in a fraction of the time that tritonclient's wrappers take."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.grpc import service_pb2
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
+
+Tensors = dict[str, NDArray[Any]]
+
+# Each string of a BYTES tensor follows its length.
+LENGTH = struct.Struct("<I")
+# Protobuf's tag for a field of bytes.
+RAW_INPUT_TAG = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
+
+triton_type, numpy_type = cache(np_to_triton_dtype), cache(triton_to_np_dtype)
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A long string of a BYTES tensor, in the pieces that it is made of. This saves a copy."""
+
+    parts: Sequence[bytes | memoryview]
+
+
+def encode(model: str, inputs: Tensors, parameters: Mapping[str, str], *, add_batch_axis: bool = False) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, text in parameters.items():
+        request.parameters[name].string_param = text
+    # A message's fields may be appended to it. That copies the contents once, and protobuf would three times.
+    contents: list[Any] = []
+    for name, array in inputs.items():
+        shape = (1, *array.shape) if add_batch_axis else array.shape
+        request.inputs.add(name=name, datatype=triton_type(array.dtype), shape=shape)
+        if array.dtype.hasobject:
+            pieces = [piece for item in array.flat for piece in _string(item)]
+            contents += _field_header(sum(map(len, pieces))), *pieces
+        else:
+            contents += _field_header(array.nbytes), np.ascontiguousarray(array)
+    return b"".join([request.SerializeToString(), *contents])
+
+
+def _string(item: object) -> tuple[bytes | memoryview, ...]:
+    """Its length, and its bytes."""
+    parts = item.parts if isinstance(item, Joined) else [item if isinstance(item, bytes) else str(item).encode()]
+    return LENGTH.pack(sum(map(len, parts))), *parts
+
+
+def _field_header(length: int) -> bytearray:
+    header = bytearray([RAW_INPUT_TAG])
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    header.append(length)
+    return header
+
+
+def decode(message: bytes, *, drop_batch_axis: bool = False) -> Tensors:
+    response = service_pb2.ModelInferResponse.FromString(message)
+    outputs = {}
+    for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        shape, kind = output.shape[drop_batch_axis:], output.datatype
+        if kind == "BYTES":
+            outputs[output.name] = np.array(list(_strings(content)), object).reshape(shape)
+        else:
+            # A copy, because callers expect to be able to write to their results.
+            outputs[output.name] = np.ndarray(shape, numpy_type(kind), content).copy()
+    return outputs
+
+
+def _strings(content: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(content):
+        start = end + LENGTH.size
+        end = start + LENGTH.unpack_from(content, end)[0]
+        yield content[start:end]
