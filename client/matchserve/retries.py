@@ -50,7 +50,9 @@ class Retries:
 
     def pause_after(self, status: str, message: str, *, server_answered: bool, model_answered: bool) -> float | None:
         """Seconds until the next try, or None to give up. What has never answered is taken for a wrong address."""
-        if BUSY.search(message):
+        if status in ("INVALID_ARGUMENT", "DEADLINE_EXCEEDED"):
+            again = False
+        elif BUSY.search(message):
             self._away_since, again = None, True
         elif status == "CANCELLED" or LOST.match(message):
             self._away_since, self._losses = None, self._losses + 1

@@ -1,0 +1,288 @@
+"""The client with several servers, and with ones that die, are busy, reload, or want TLS and a header."""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count, takewhile
+
+import psutil
+import pytest
+import tritonclient.grpc as triton
+from google.protobuf import text_format
+from PIL import Image
+from tritonclient.grpc import model_config_pb2
+
+from matchserve import AsyncClient, Client, InputError, MatchserveError, ServerUnavailable, Tls, addresses, retries
+from matchserve.connection import Connection, Deadline
+from matchserve.photo_sets.store import Store
+from matchserve_cli.serving import HEADERS_VARIABLE, ROLES_FOR_SETS
+from matchserve_server.launch import endpoints
+from matchserve_server.launch.server import running_server
+from support.counting import requests_to
+from support.in_process import matchserve_here
+from support.running import all_at_once
+
+FOR_SETS = [role.model_name("sift") for role in ROLES_FOR_SETS]
+HEADER, SECRET = "triton-grpc-protocol-token", "open sesame"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, greys):
+    photos = tmp_path_factory.mktemp("photos")
+    for index in range(24):
+        crop = greys[index % 2][100 + 3 * index :, 200 + 5 * index :][:120, :160]
+        Image.fromarray(crop).save(photos / f"{index}.png")
+    return photos
+
+
+def pairs(folder, out, url, *options):
+    return matchserve_here("pairs", folder, "--model", "sift", "--out", out, "--url", url, *options)
+
+
+def own_port(**options):
+    return endpoints.Endpoints(endpoints.LOOPBACK, endpoints.free_port(), None, None, **options)
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """The message of each request that failed, whether or not it was tried again."""
+    messages, pause_after = [], retries.Retries.pause_after
+
+    def noting(self, status, message, **known):
+        messages.append(message)
+        return pause_after(self, status, message, **known)
+
+    monkeypatch.setattr(retries.Retries, "pause_after", noting)
+    return messages
+
+
+def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_path, monkeypatch, refusals):
+    def files(name):
+        return {path.name: path.read_bytes() for path in (tmp_path / name).glob("[!.]*")}
+
+    options = "--exhaustive", "--max-keypoints", 64
+    assert pairs(folder, tmp_path / "alone", url, *options).returncode == 0
+    place, stored, add_matches, matched = own_port(), count(1), Store.add_matches, []
+
+    with running_server(repository, place, only=FOR_SETS) as victim, Client(victim.url, reconnect_seconds=0.2) as brief:
+        patient = Client(victim.url, reconnect_seconds=300)
+        assert patient.identify() == brief.identify()
+        (process,) = (
+            child
+            for child in psutil.Process().children(recursive=True)
+            if child.name() == "tritonserver" and f"--grpc-port={place.grpc_port}" in child.cmdline()
+        )
+
+        def add_and_kill(*arguments):
+            add_matches(*arguments)
+            if next(stored) == 80:
+                matched.append(requests_to(victim.url, "sift_matcher"))
+                # Stopped first, so that it certainly dies with requests in hand.
+                process.suspend()
+                threading.Timer(0.3, process.kill).start()
+
+        monkeypatch.setattr(Store, "add_matches", add_and_kill)
+        result = pairs(folder, tmp_path / "together", f"{url},{victim.url}", *options)
+        assert result.returncode == 0, result.stderr
+        assert files("together") == files("alone")
+        assert len(files("alone")) == 276 + 2
+        assert matched[0] > 0
+        assert any(map(retries.LOST.match, refusals)), refusals
+        with pytest.raises(ServerUnavailable, match="cannot reach"):
+            brief.identify()
+
+    with patient, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(patient.extract, folder / "0.png", "sift")
+        with running_server(repository, place, only=["sift_extract"]):
+            assert len(waiting.result()) > 50
+        # Closing ends a wait.
+        waiting = pool.submit(patient.extract, folder / "0.png", "sift")
+        patient.close()
+        with pytest.raises(MatchserveError, match="closed"):
+            waiting.result()
+
+
+@pytest.fixture(scope="module")
+def spare(tmp_path_factory, repository):
+    """A server whose queues hold one request, and whose models may be unloaded."""
+    models = tmp_path_factory.mktemp("spare")
+    for name in FOR_SETS:
+        path = shutil.copytree(repository / name, models / name) / "config.pbtxt"
+        config = text_format.Parse(path.read_text(), model_config_pb2.ModelConfig())
+        if config.backend:
+            config.dynamic_batching.default_queue_policy.max_queue_size = 1
+        path.write_text(text_format.MessageToString(config))
+    options = ["--model-control-mode=explicit", "--load-model=*"]
+    with running_server(models, extra_options=options) as server:
+        yield server.url
+
+
+def test_a_busy_server_is_tried_again_until_the_deadline(spare, small, refusals):
+    with Client(spare) as client:
+        features = client.extract(small[0])
+        for call in partial(client.extract, small[0]), partial(client.match_features, features, features):
+            refusals.clear()
+            assert {len(result) for result in all_at_once([call] * 24)} == {len(call())}
+            assert refusals
+            assert all(map(retries.BUSY.search, refusals))
+        hurried = all_at_once([partial(client.extract, small[0], resize=800, timeout=0.3)] * 12)
+    assert any(isinstance(error, ServerUnavailable) and "was busy for 0.3 s" in str(error) for error in hurried)
+
+
+def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, refusals):
+    with Client(spare, reconnect_seconds=300) as client, triton.InferenceServerClient(spare) as control:
+        expected = len(client.extract(small[0], "sift"))
+        control.unload_model("sift_extract")
+        with Client(spare) as newcomer, pytest.raises(InputError, match="has no model 'sift'"):
+            newcomer.extract(small[0], "sift")
+        refusals.clear()
+        with ThreadPoolExecutor(1) as pool:
+            waiting = pool.submit(client.extract, small[0], "sift")
+            control.load_model("sift_extract")
+            assert len(waiting.result()) == expected
+    assert refusals
+
+
+def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare, folder, tmp_path, monkeypatch):
+    def install(fingerprint):
+        with triton.InferenceServerClient(spare) as control:
+            config = control.get_model_config("sift_cached", as_json=True)["config"]
+            config["parameters"]["matchserve_fingerprint"]["string_value"] = fingerprint
+            control.load_model("sift_cached", config=json.dumps(config))
+
+    run = partial(pairs, folder, tmp_path, spare, "--sequential", 1, "--in-flight", 2)
+    install("old")
+    with monkeypatch.context() as patch:
+        match_many = Client.match_many
+        patch.setattr(Client, "match_many", lambda *given, **options: install("new") or match_many(*given, **options))
+        stopped = run()
+    assert stopped.returncode == 1
+    assert "sift was rebuilt during this run" in stopped.stderr
+    assert "in 23 pairs of 24 photos\nsift" in run().stdout
+    install("old")
+    assert "24 photos and 0 pairs were done by an earlier run" in run().stdout
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "answered", "tries"),
+    [
+        ("UNAVAILABLE", "failed to connect to all addresses; last error: Socket closed", False, 1),
+        ("UNAVAILABLE", "failed to connect to all addresses; last error: Socket closed", True, 50),
+        ("UNAVAILABLE", "Server is stopping, scheduler for model has stopped accepting new", True, 50),
+        ("UNAVAILABLE", "Socket closed", False, retries.MOST_LOSSES),
+        ("UNAVAILABLE", "Request for unknown model: 'sif' is not found", True, 1),
+        ("UNAVAILABLE", "This protocol is restricted, expecting header 'token'", True, 1),
+        ("INVALID_ARGUMENT", "unknown request parameter 'Socket closed, Exceeds maximum queue size'", True, 1),
+        ("INTERNAL", "MemoryError(); the server's log has the traceback", True, 1),
+        ("DEADLINE_EXCEEDED", "Deadline Exceeded", True, 1),
+    ],
+)
+def test_only_what_may_pass_is_tried_again(status, message, answered, tries):
+    policy = retries.Retries(Deadline(600), 600)
+    every = (policy.pause_after(status, message, server_answered=answered, model_answered=answered) for _ in range(49))
+    pauses = list(takewhile(bool, every))
+    assert len(pauses) + 1 == tries
+    assert pauses[:6] == sorted(pauses[:6])
+    assert all(pause <= retries.LONGEST_PAUSE for pause in pauses)
+
+
+def test_a_list_may_mix_names_and_families_and_hold_a_dead_server(url, spare):
+    port = url.partition(":")[2]
+    assert addresses.target(addresses.parse(f"[::1]:{port}, {port}")) == f"ipv6:[::1]:{port},[::ffff:127.0.0.1]:{port}"
+    with contextlib.closing(Connection([f"[::1]:{endpoints.free_port()}", port, spare])) as connection:
+        sizes = {len(connection.ask("RepositoryIndex", Deadline(60)).models) for _ in range(50)}
+    assert len(sizes) == 2
+    with pytest.raises(ServerUnavailable, match=r"cannot look up no\.\.name"):
+        Client([url, "no..name"])
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Self-signed certificates and their keys."""
+    files = tmp_path_factory.mktemp("tls")
+    for name in "localhost", "caller":
+        new = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key -out {name}.crt"
+        subject = f"-subj /CN={name} -addext subjectAltName=DNS:{name}"
+        subprocess.run(["openssl", *new.split(), *subject.split()], cwd=files, check=True, capture_output=True)
+    return files
+
+
+@pytest.fixture(scope="module")
+def secure(repository, pem):
+    """The ports of two servers with TLS. The second also wants the caller's certificate and a header."""
+    identity = pem / "localhost.crt", pem / "localhost.key"
+    places = own_port(tls=endpoints.Tls(*identity)), own_port(tls=endpoints.Tls(*identity, pem / "caller.crt"))
+    guard = [f"--grpc-restricted-protocol=inference:token={SECRET}"]
+    with (
+        running_server(repository, places[0], only=["sift"]),
+        running_server(repository, places[1], only=["sift"], extra_options=guard),
+    ):
+        yield [place.grpc_port for place in places]
+
+
+def test_tls_and_headers_in_the_clients(secure, pem, small):
+    def outcome(url, **options):
+        with Client(url, **options) as client:
+            (result,) = all_at_once([partial(client.match, *small, "sift", resize=100)])
+        return str(result)
+
+    open_one, strict = (f"localhost:{port}" for port in secure)
+    ca = pem / "localhost.crt"
+    mutual, headers = Tls(ca=ca, cert=pem / "caller.crt", key=pem / "caller.key"), {HEADER.upper(): SECRET}
+    expected = outcome(open_one, tls=Tls(ca=ca))
+    assert expected.startswith("<Matches")
+    assert outcome(f"127.0.0.1:{secure[0]}", tls=Tls(ca=ca, server_name="localhost")) == expected
+    assert "If it uses TLS, add --tls" in outcome(open_one)
+    for url, tls in (open_one, True), (f"127.0.0.1:{secure[0]}", Tls(ca=ca)), (strict, Tls(ca=ca)):
+        assert "the authority and the name on its certificate" in outcome(url, tls=tls, headers=headers)
+    assert "give the header that it expects" in outcome(strict, tls=mutual, headers={HEADER: "wrong"})
+
+    async def on_both():
+        async with AsyncClient([open_one, strict], tls=mutual, headers=headers) as client:
+            return [str(await client.match(*small, "sift", resize=100)) for _ in range(8)]
+
+    assert set(asyncio.run(on_both())) == {expected}
+
+
+def test_tls_and_headers_in_a_command(secure, pem, folder, tmp_path, monkeypatch):
+    match = partial(matchserve_here, "match", folder / "0.png", folder / "2.png", "--url", secure[1], cwd=pem)
+    tls = "--tls-ca=localhost.crt", "--tls-cert=caller.crt", "--tls-key=caller.key"
+    (tmp_path / "headers").write_text(f"# For the survey\r\nTeam: maps\r\n\r\n{HEADER}:  {SECRET} \r\n", "utf-16")
+    assert match(*tls).returncode == 1
+    assert match(*tls, f"--header=@{tmp_path}/headers").returncode == 0
+    monkeypatch.setenv(HEADERS_VARIABLE, f"team: maps\n{HEADER}: {SECRET}")
+    assert match(*tls).returncode == 0
+    assert match(*tls, "--header", f"{HEADER}: wrong").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--tls-ca=gone"], "cannot read gone"),
+        (["--tls-ca=caller.key"], "holds no PEM certificate"),
+        (["--tls-key=caller.key"], "has no certificate"),
+        (["--tls-cert=caller.crt", "--tls-key=localhost.key"], "are not a certificate and its key"),
+        (["--header", SECRET], "line 1 of --header is not a header"),
+        (["--header", f"token: {SECRET}é"], "one line of ASCII"),
+        (["--header", f"grpc-timeout: {SECRET}"], "header 1 has a name"),
+        (["--header=@gone"], "cannot read gone"),
+    ],
+)
+def test_a_bad_file_or_header_is_named_and_no_secret_is_shown(url, pem, folder, options, message):
+    result = matchserve_here("match", folder / "0.png", folder / "1.png", "--url", url, *options, cwd=pem)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert SECRET not in result.stderr
+
+
+def test_a_private_server_takes_no_tls(folder, tmp_path):
+    result = matchserve_here("match", folder / "0.png", folder / "1.png", "--tls", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (
+        2,
+        "matchserve: --tls is for a running server; add --url, or leave it out\n",
+    )
