@@ -20,6 +20,7 @@ from matchserve_builder.convert.convert import convert
 from matchserve_builder.own.build import build_own
 from matchserve_cli.main import main
 from matchserve_server.engines import tensorrt_library
+from matchserve_server.launch import servable
 from matchserve_server.launch.server import running_server
 from matchserve_server.settings import MAX_QUEUE_LENGTH
 from support import graphs
@@ -189,8 +190,12 @@ def swapped(layout, tmp_path_factory):
         shutil.rmtree(folder / model / "1")
         shutil.copytree(on_cpu / model / "1", folder / model / "1")
     only = ["sift_features", "sift_cached", "sift_pad", "sift_unpad", *layout[1]]
-    with running_server(folder, only=only) as server, Client(server.url) as connected:
-        yield connected
+    with pytest.MonkeyPatch.context() as patch:
+        # The steps around the matcher keep their manifests, which ask for a GPU that they never use.
+        patch.setattr(servable, "require_engine", lambda _: None)
+        with running_server(folder, only=only) as server, Client(server.url) as connected:
+            patch.undo()
+            yield connected
 
 
 def test_the_same_ensembles_give_the_same_matches(swapped, client, greys):

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +43,11 @@ class Ports(NamedTuple):
     metrics: int
 
 
+def _is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def serving(arguments, models):
     """Runs `serve` on free ports, and then stops it as a container is stopped."""
@@ -49,7 +56,11 @@ def serving(arguments, models):
     with subprocess.Popen([*COMMAND, command, *options, *rest], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout.readline().startswith("Ready")
-            yield Ports(*(int(option.partition("=")[2]) for option in options))
+            ports = Ports(*(int(option.partition("=")[2]) for option in options))
+            # Triton opens these just after gRPC. A real probe would try again too.
+            while server.poll() is None and not all(map(_is_open, ports)):
+                time.sleep(0.05)
+            yield ports
         finally:
             server.terminate()
     assert server.returncode == 0
