@@ -24,6 +24,7 @@ from matchserve_server.extractors.sift import RootSift
 from matchserve_server.images import load_view, make_view
 from matchserve_server.jpeg_header import read_jpeg_header
 from support.compare import assert_same_features, rescaled
+from support.plain import file_tensor, inputs_of
 
 ORIENTATION = ExifTags.Base.Orientation
 
@@ -94,8 +95,7 @@ def extract_file(request, client, url, tmp_path_factory):
         return client.extract(path, "sift")
 
     def through_nvidias(content):
-        image = triton.InferInput("image", [1, 1], "BYTES").set_data_from_numpy(np.array([[content]], object))
-        answer = raw.infer("sift_extract", [image])
+        answer = raw.infer("sift_extract", inputs_of({"image": file_tensor(content)}))
         *arrays, size = (answer.as_numpy(name)[0] for name in ("keypoints", "scores", "descriptors", "image_size"))
         return Features(*arrays, tuple(size))
 

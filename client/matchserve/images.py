@@ -4,7 +4,6 @@ import io
 import math
 import os
 import struct
-from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -91,7 +90,8 @@ def _require_within_limit(size: int, label: str) -> None:
 
 def _read(path: PathLike) -> bytes:
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 - Path's raises on a name like ~draft.jpg
+        # A Path costs a tenth of a whole call, and its `expanduser` raises on a name like ~draft.jpg.
+        with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
             size = os.fstat(file.fileno()).st_size
             # A pipe has no size, and may have no end.
             encoded = file.read(size or MAX_IMAGE_BYTES + 1) if size <= MAX_IMAGE_BYTES else b""
