@@ -22,6 +22,12 @@ export GIVEN_A := $(value A)
 export GIVEN_B := $(value B)
 export GIVEN_WEIGHTS := $(value WEIGHTS)
 
+# Containers often set this. Then each of the tests' hundreds of processes would compile all that it imports, afresh.
+ifdef PYTHONDONTWRITEBYTECODE
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
+endif
+
 .PHONY: dev demo test test-gpu lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs benchmark-scatter
 .NOTPARALLEL:
 
