@@ -81,6 +81,8 @@ def run(options: argparse.Namespace) -> None:
     from matchserve_cli.load.sweep import Sweep
 
     # Whatever can be found wrong without a server is found before one is started.
+    if "," in (options.url or ""):
+        raise BadInput(f"perf_analyzer loads one server, and --url is {options.url}; give one address")
     settings = serving.checked_settings(options)
     photos = _checked_photos(options.photos)
     _check_outputs(options, photos)
