@@ -21,8 +21,15 @@ def run(*command, **options):
     return result.stdout
 
 
+def pip(environment, *words):
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", *words)
+
+
 def install(environment, *requirements):
-    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-compile", *requirements)
+    """uv links others' packages from its cache in a moment. pip installs ours, and whatever uv could not."""
+    for words in ["install", *requirements], ["uninstall", "matchserve"]:
+        subprocess.run([sys.executable, "-m", "uv", "pip", *words, "--python", environment], capture_output=True)
+    pip(environment, "install", "--no-compile", *requirements)
 
 
 def new_environment(folder, *requirements):
@@ -69,8 +76,8 @@ def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weigh
     command = environment / "bin/matchserve"
     assert json.loads(run(command, "match", *photos, "--json", cwd=tmp_path))["num_matches"] > 300
 
-    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "uninstall", "--yes", "matchserve")
-    install(environment, f"matchserve[cpu] @ git+file://localhost{clone}")
+    pip(environment, "uninstall", "--yes", "matchserve")
+    pip(environment, "install", "--no-compile", f"matchserve[cpu] @ git+file://localhost{clone}")
     assert not list(environment.glob("lib/*/site-packages/torch"))
     run(command, "build", "superglue-outdoor", "--weights", weights, cwd=tmp_path)
     result = run(command, "match", *photos, "--model", "superglue-outdoor", "--resize", 400, "--json", cwd=tmp_path)
@@ -78,7 +85,7 @@ def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weigh
 
     # An upgrade of NumPy is refused with the launcher and without it.
     plain = ["timeout", "60", *shlex.split(run(command, "serve", "--print-command", *port_options(), cwd=tmp_path))]
-    install(environment, "numpy>=2")
+    pip(environment, "install", "--no-compile", "numpy>=2")
     for refused in [command, "serve", *port_options()], plain:
         result = subprocess.run(refused, capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 1
