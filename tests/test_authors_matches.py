@@ -1,9 +1,12 @@
 """Through Triton, in fp32, the presets give what the authors' own code gives."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
 
+from matchserve.photo_sets import evaluation
 from support import authors
 from support.compare import (
     agreement,
@@ -11,16 +14,42 @@ from support.compare import (
     brute_force_ratio_test,
     ends,
     ends_of,
-    scannet_totals,
+    scannet_totals_of,
     stored_ends,
     within_homography,
 )
+from support.in_process import matchserve_here
 
 MODEL = "superglue-outdoor"
 
 
-def test_scannet(client, data):
-    total, returned, extra, correct = scannet_totals(client, "superglue-indoor", data, pixels=0.5)
+@pytest.fixture(scope="module")
+def scannet(url, data):
+    """The report of `matchserve eval`, and the matches that it scored, by the names of their photos."""
+    scored, score = {}, evaluation._score
+
+    def score_and_keep(pair, truth, sides, matches):
+        scored[tuple(pair.names)] = matches
+        return score(pair, truth, sides, matches)
+
+    words = "eval", data / "scannet/images", "--pairs", data / "scannet/pairs.txt", "--resize", 640, 480
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "_score", score_and_keep)
+        result = matchserve_here(*words, "--url", url, "--model=superglue-indoor", "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout), scored
+
+
+def test_eval_gives_the_figures_published_for_scannet(scannet, data):
+    (report, _), published = scannet, json.loads((data / "settings.json").read_text())["scannet"]
+    print({name: report[name] for name in ("auc", "precision", "matching_score", "matches")})
+    for name in "precision", "matching_score":
+        assert report[name] == pytest.approx(published["authors_readme"][name], abs=0.1)
+
+
+def test_scannet(scannet, data):
+    _, scored = scannet
+    total, returned, extra, correct = scannet_totals_of(lambda *names: scored[names], data, pixels=0.5)
     print(f"ScanNet: {returned} of {total} returned, {extra} extra, {correct} correct")
     assert returned >= 0.995 * total
     assert extra <= 0.005 * total

@@ -1,4 +1,4 @@
-"""`matchserve eval`, against the figures that SuperGlue's authors publish and against known cameras."""
+"""`matchserve eval`, against known cameras. test_authors_matches.py runs it on ScanNet."""
 
 import json
 import math
@@ -10,15 +10,6 @@ from PIL import Image
 from matchserve.photo_sets.metrics import pose_auc
 from support import scene
 from support.running import matchserve
-
-
-def test_scannet(url, data):
-    pairs = "--pairs", data / "scannet/pairs.txt", "--resize", 640, 480
-    result = matchserve("eval", data / "scannet/images", *pairs, "--url", url, "--model", "superglue-indoor", "--json")
-    report, published = json.loads(result.stdout), json.loads((data / "settings.json").read_text())["scannet"]
-    print({name: report[name] for name in ("auc", "precision", "matching_score", "matches")})
-    for name in "precision", "matching_score":
-        assert report[name] == pytest.approx(published["authors_readme"][name], abs=0.1)
 
 
 def test_auc_of_the_authors_errors(data):

@@ -12,6 +12,7 @@ from matchserve_builder.networks import BUCKETS
 from matchserve_server import padding
 from matchserve_server.batching import run_by_shape
 from matchserve_server.features import Features as ServerFeatures
+from matchserve_server.matcher import CPU_BATCH_KEYPOINTS
 from support import authors
 from support.compare import best, brute_force_ratio_test
 from support.running import all_at_once, batches_above_one
@@ -56,9 +57,11 @@ def test_alone(client, model, cases, counts):
 
 
 def test_batched_with_other_counts(client, url, model, cases):
+    """On a CPU, a long pair runs alone even within Triton's batch. One such pair shows that for the slow model."""
+    batched = [case for counts, case in cases.items() if model == "sift" or max(counts) <= CPU_BATCH_KEYPOINTS + 1]
     before = batches_above_one(url, f"{model}_matcher")
-    results = all_at_once([partial(client.match_features, *pair, model) for pair, _ in cases.values()])
-    for found, (_, expected) in zip(results, cases.values(), strict=True):
+    results = all_at_once([partial(client.match_features, *pair, model) for pair, _ in batched])
+    for found, (_, expected) in zip(results, batched, strict=True):
         assert_as_expected(found, expected)
     assert batches_above_one(url, f"{model}_matcher") > before
 

@@ -11,8 +11,9 @@ import sys
 import tempfile
 import types
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,22 @@ def module(name):
     return loaded
 
 
+def without_denormals(function):
+    """Attention yields many numbers under 1e-38, which triple its time.
+
+    PyTorch's workers keep the setting of the thread that started them, so this takes a new one.
+    """
+
+    @wraps(function)
+    def call(*arguments, **options):
+        import torch
+
+        with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=[True]) as thread:
+            return thread.submit(function, *arguments, **options).result()
+
+    return call
+
+
 def superpoint(grey, max_keypoints=1024, keypoint_threshold=0.005):
     import torch
 
@@ -105,6 +122,7 @@ def _superglue(variant):
     return module("superglue").SuperGlue({"weights": variant, "sinkhorn_iterations": 20}).eval()
 
 
+@without_denormals
 def superglue(features0, features1, variant="outdoor", match_threshold=0.2):
     """Unpadded, at the true counts."""
     import torch
@@ -160,6 +178,7 @@ def lightglue_module():
     return loaded.LightGlue("disk", depth_confidence=-1, width_confidence=-1).eval()
 
 
+@without_denormals
 def lightglue(features0, features1):
     """Unpadded, at the true counts."""
     import torch

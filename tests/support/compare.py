@@ -57,12 +57,18 @@ def brute_force_ratio_test(features0, features1, ratio=0.8):
 
 
 def scannet_totals(client, model, data, pixels):
+    def match(*names):
+        return client.match(*(data / "scannet" / "images" / name for name in names), model, resize=(640, 480))
+
+    return scannet_totals_of(match, data, pixels)
+
+
+def scannet_totals_of(match, data, pixels):
     """The authors' matches, those returned, the extra ones, and the epipolar-correct ones, over all 15 pairs."""
     totals = np.zeros(4, int)
     for index, line in enumerate((data / "scannet" / "pairs.txt").read_text().splitlines()):
         name0, name1, _, _, *numbers = line.split()
-        images = data / "scannet" / "images"
-        matches = client.match(images / name0, images / name1, model, resize=(640, 480))
+        matches = match(name0, name1)
         expected = stored_ends(data / "scannet" / "reference" / f"{index:02}.npz")
         found = rescaled(ends(matches), matches.image_size0, (640, 480))
         correct = _epipolar_correct(found, np.array(numbers, float), matches.image_size0)

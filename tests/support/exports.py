@@ -18,6 +18,7 @@ class _Traced(torch.nn.Module):
         return self.call(self.inner, *tensors)
 
 
+@authors.without_denormals
 def export(path, inner, call, inputs, outputs, opset, dynamic=None, **options):
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
