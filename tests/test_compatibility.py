@@ -1,0 +1,140 @@
+"""What earlier releases offered still works, and what they stored still opens. `fixtures/make.py` recorded both."""
+
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pycolmap
+import pytest
+
+from matchserve import Client
+from matchserve_builder.build import build
+from matchserve_builder.convert.original import open_session
+from matchserve_server.launch.server import running_server
+from matchserve_server.stored import read_description, stored_folders
+from support import graphs
+from support.counting import requests_to
+from support.in_process import matchserve_here
+from support.public_names import public_names
+
+FIXTURES = Path(__file__).with_name("fixtures")
+# Photo b shows photo a's scene this far to the left and up.
+SHIFT = (6, 4)
+
+
+def test_every_public_name_is_still_offered_and_nothing_more_is_required(sift_repository):
+    then, now = json.loads((FIXTURES / "version-1-names.json").read_text()), public_names(sift_repository)
+    assert then.keys() <= now.keys()
+    lost = {(name, offer) for name in then for offer in then[name]["offers"] if offer not in now[name]["offers"]}
+    demanded = {(name, need) for name in then for need in now[name]["requires"] if need not in then[name]["requires"]}
+    assert (lost, demanded) == (set(), set())
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("version-1")
+    shutil.unpack_archive(FIXTURES / "version-1.tar.gz", folder)
+    for description in folder.glob("model_repository/*/1/manifest.json"):
+        assert json.loads(description.read_text())["format_version"] == 1
+    return folder
+
+
+@pytest.fixture(scope="module")
+def old_url(stored):
+    with running_server(stored / "model_repository") as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def old_client(old_url):
+    with Client(old_url) as client:
+        yield client
+
+
+def assert_same_arrays(path, expected_path):
+    with np.load(path) as arrays, np.load(expected_path) as expected:
+        for name in expected:
+            assert arrays[name].dtype == expected[name].dtype
+            np.testing.assert_allclose(arrays[name], expected[name], atol=1e-3, err_msg=name)
+        assert (expected["matches"] >= 0).sum() > 10
+
+
+def test_a_stored_model_gives_the_file_that_it_gave(stored, old_client, tmp_path):
+    photos = stored / "photos/a.png", stored / "photos/b.png"
+    settings = {"max_keypoints": 24, "resize": -1, "keypoint_threshold": 0.04}
+    pair = [old_client.extract(photo, "sift", **settings) for photo in photos]
+    for matches in (
+        old_client.match(*photos, "sift", match_threshold=0.2, **settings),
+        old_client.match_features(*pair, "sift"),
+        *old_client.match_many([pair] * 3, "sift"),
+    ):
+        matches.save(tmp_path / "match.npz")
+        assert_same_arrays(tmp_path / "match.npz", stored / "match.npz")
+
+
+def test_a_users_own_matcher(stored, old_client):
+    pair = [old_client.extract(stored / f"photos/{name}.png", "sift", max_keypoints=24) for name in "ab"]
+    matches = old_client.match_features(*pair, "cosine")
+    assert np.count_nonzero(abs(matches.points0 - matches.points1 - SHIFT).max(axis=1) < 1) > 0.8 * len(matches) > 10
+
+
+def test_a_converted_model(old_client):
+    random = np.random.default_rng(0)
+    inputs = {
+        "data": random.random((9, 16), "f"),
+        "at": np.array([[8], [2], [5]]),
+        "updates": random.random((3, 16), "f"),
+    }
+    expected = open_session(graphs.model_of(graphs.HISTOGRAM, **graphs.HISTOGRAM_WEIGHTS)).run(inputs)
+    found = old_client.infer("histogram", inputs)
+    for name in "summed", "last":
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-6)
+
+
+def test_a_stored_model_can_be_built_over(stored, tmp_path):
+    repository = shutil.copytree(stored / "model_repository", tmp_path / "models")
+    others = {name: read_description(folder) for name, folder in stored_folders(repository).items()}
+    others["sift"] = build("sift", repository, engine="onnxruntime")
+    assert {name: read_description(folder) for name, folder in stored_folders(repository).items()} == others
+    assert sorted(others) == ["cosine", "histogram", "sift"]
+
+
+def read_npz(folder):
+    return {f"{path.name}/{name}": array for path in folder.glob("*.npz") for name, array in np.load(path).items()}
+
+
+def read_hloc(folder):
+    arrays = {}
+    for file in "features.h5", "matches.h5":
+        with h5py.File(folder / file) as groups:
+            names = []
+            groups.visit(names.append)
+            arrays |= {f"{file}/{name}": groups[name][()] for name in names if isinstance(groups[name], h5py.Dataset)}
+    return arrays
+
+
+def read_colmap(folder):
+    with closing(pycolmap.Database.open(folder / "database.db")) as database:
+        ids = {image.name: image.image_id for image in database.read_all_images()}
+        matches = {f"{a} {b}": database.read_matches(ids[a], ids[b]) for a in ids for b in ids if a < b}
+        return {name: database.read_keypoints(ids[name]) for name in ids} | {k: x for k, x in matches.items() if len(x)}
+
+
+@pytest.mark.parametrize(("form", "read"), [("npz", read_npz), ("hloc", read_hloc), ("colmap", read_colmap)])
+def test_a_run_goes_on_from_its_store(stored, old_url, tmp_path, form, read):
+    out = shutil.copytree(stored / form, tmp_path / form)
+    before, extracted = read(out), requests_to(old_url, "sift_extract")
+    options = f"--exhaustive --url={old_url} --model=sift --max-keypoints=24 --format={form} --no-progress".split()
+    result = matchserve_here("pairs", stored / "photos", "--out", out, *options)
+    assert result.returncode == 0, result.stderr
+    assert "3 photos and 2 pairs were done by an earlier run" in result.stdout
+    assert requests_to(old_url, "sift_extract") == extracted
+    after = read(out)
+    assert before.keys() < after.keys()
+    np.testing.assert_equal({name: after[name] for name in before}, before)
+    then, now = (json.loads((folder / "run.json").read_text()) for folder in (stored / form, out))
+    assert then.keys() <= now.keys()
+    assert (now["pairs"], now["fingerprint"]) == (3, then["fingerprint"])
