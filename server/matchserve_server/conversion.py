@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from matchserve_server.field_types import checked
 from matchserve_server.manifest import PYTHON_BACKEND, Built, reading
 from matchserve_server.program import Program
 
@@ -42,4 +43,4 @@ class Conversion(Built):
     def read(cls, folder: Path) -> "Conversion":
         with reading(folder / FILE_NAME, FORMAT_VERSION, "convert") as fields:
             fields["program"] = Program.from_fields(fields["program"])
-            return cls(**fields)
+            return checked(cls(**fields))

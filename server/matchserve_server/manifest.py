@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from matchserve_server.errors import Failure
+from matchserve_server.field_types import checked
 from matchserve_server.files import digest
 from matchserve_server.settings import Settings
 
@@ -133,7 +134,7 @@ class Manifest(Built):
         with reading(folder / FILE_NAME, FORMAT_VERSION, "build") as fields:
             fields["defaults"] = Settings(**fields["defaults"] | {"resize": tuple(fields["defaults"]["resize"])})
             fields["networks"] = {role: _network(network) for role, network in fields["networks"].items()}
-            return cls(**fields)
+            return checked(cls(**fields))
 
 
 @contextlib.contextmanager
@@ -147,7 +148,7 @@ def reading(path: Path, latest_version: int, command: str) -> Iterator[dict[str,
         if version > latest_version:
             raise Failure(f"{path} has format version {version}, from a later matchserve; upgrade matchserve")
         yield fields
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Failure(f"cannot read {path} ({error}); rebuild the model with `matchserve {command}`") from error
 
 
