@@ -17,7 +17,7 @@ from matchserve_builder.build import build
 from matchserve_builder.graphs.matching import PaddedPair
 from matchserve_builder.presets import PRESETS
 from matchserve_server.replacement import replace_folders
-from support.running import matchserve
+from support.in_process import matchserve_here
 from support.serving import serving
 
 
@@ -34,7 +34,7 @@ def traffic(calls):
     def repeat(name):
         answers[name].append(calls[name]())
         started.wait(60)
-        while not stop.wait(0.02):
+        while not stop.wait(0.1):
             answers[name].append(calls[name]())
         answers[name].append(calls[name]())
 
@@ -70,7 +70,7 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
     images = [np.ascontiguousarray(image[40:140, 100:230]) for image in small]
     with (
         serving(sift_repository, "--reload") as process,
-        Client(process.url) as client,
+        Client(process.url, reconnect_seconds=0) as client,
         triton.InferenceServerClient(process.url) as plain,
     ):
         pair, fingerprint = [client.extract(image) for image in images], client.identify()
@@ -133,7 +133,8 @@ def install_sum(repository, first, second, fails="False"):
 def test_a_reload_that_fails_leaves_the_old_model_serving(tmp_path, sift_repository):
     repository = tmp_path / "a user's own"
     install_sum(repository, 1, 10)
-    with serving(repository, "--reload") as process, Client(process.url) as client:
+    options = "--reload", "--", "--disable-auto-complete-config"
+    with serving(repository, *options) as process, Client(process.url, reconnect_seconds=0) as client:
         with traffic({"sum": lambda: client.infer("sum", {"x": [0]})["y"].item()}) as answers:
             install_sum(repository, 2, 20, fails="True")
             assert "Could not load sum, and the old one goes on serving" in verdict(process)
@@ -160,6 +161,6 @@ def test_a_reload_that_fails_leaves_the_old_model_serving(tmp_path, sift_reposit
 
 @pytest.mark.parametrize("options", [["--print-command"], ["--", "--model-control-mode=explicit"]])
 def test_options_that_would_undo_it_are_refused(sift_repository, options):
-    result = matchserve("serve", "--repository", sift_repository, "--reload", *options)
+    result = matchserve_here("serve", "--repository", sift_repository, "--reload", *options)
     assert result.returncode == 2
     assert "leave out one of the two" in result.stderr

@@ -60,13 +60,9 @@ class Endpoints:
         return {"grpc": self.grpc_port, "http": self.http_port, "metrics": self.metrics_port}
 
     @property
-    def _local_host(self) -> str:
-        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
-
-    @property
     def url(self) -> str:
         """Where a client on this machine finds the gRPC service."""
-        return f"{_bracketed(self._local_host)}:{self.grpc_port}"
+        return f"{_bracketed(_reachable(self.host))}:{self.grpc_port}"
 
     def _host_of(self, service: str) -> str:
         # Triton's HTTP service has no TLS, and would be a way around it.
@@ -99,14 +95,20 @@ class Endpoints:
                         f"cannot listen on {host} port {port} ({error}); choose another --{service}-port or --host"
                     ) from error
 
-    def are_open(self) -> bool:
+    def is_open(self, service: str) -> bool:
         """Triton listens only once its models are ready. Asking over gRPC could need a client's certificate."""
+        if (port := self.ports[service]) is None:
+            return True
         try:
-            with socket.create_connection((self._local_host, self.grpc_port), timeout=2) as connection:
+            with socket.create_connection((_reachable(self._host_of(service)), port), timeout=2) as connection:
                 # A free port can be handed to the caller, which then connects to itself.
                 return bool(connection.getsockname() != connection.getpeername())
         except OSError:
             return False
+
+
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
 
 def _bracketed(host: str) -> str:

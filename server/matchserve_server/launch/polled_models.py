@@ -16,6 +16,7 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_server.errors import Failure
 from matchserve_server.launch.server import LOAD_FAILURE, MODELS, START_SECONDS, Server, explanation
+from matchserve_server.repository import FINGERPRINT_PARAMETER
 
 CONFIG = "config.pbtxt"
 # Stand-ins for a new build's steps, and for the old one's on the way back. No build may have such a name.
@@ -66,17 +67,20 @@ class PolledModels:
         renamed = {step: step + suffix for step in steps if bridged}
 
         def rewired(name: str) -> _Model:
+            if not renamed:
+                return wanted[name]
             config = read_config(folders[name])
             config.name = renamed.get(name, name)
             for step in config.ensemble_scheduling.step:
                 step.model_name = renamed.get(step.model_name, step.model_name)
             return _Model(folders[name], text_format.MessageToString(config))
 
-        alone = {name: model for name, model in wanted.items() if name not in ensembles and name not in renamed}
-        self._load(alone | {renamed[step]: rewired(step) for step in renamed})
-        if bridged:
-            self._load({name: rewired(name) for name in ensembles})
-            self._load({step: wanted[step] for step in steps})
+        # The fingerprint changes last, so that no old result is ever stored under the new one.
+        last = {name for name in folders if FINGERPRINT_PARAMETER in read_config(folders[name]).parameters}
+        first = {name: wanted[name] for name in wanted.keys() - last - ensembles.keys() - renamed.keys()}
+        self._load(first | {renamed[step]: rewired(step) for step in renamed})
+        self._load({name: wanted[name] for name in last} | {name: rewired(name) for name in ensembles})
+        self._load({step: wanted[step] for step in renamed})
         self._load({name: wanted[name] for name in ensembles})
         for name in {name + end for name in names for end in ("", NEXT, BACK)} - wanted.keys():
             self._served.pop(name, None)

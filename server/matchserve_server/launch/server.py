@@ -29,6 +29,8 @@ from matchserve_server.repository import require_folder
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900
 UNNOTICED_DEATH_SECONDS = 5
+# HTTP and metrics open just after gRPC, unless an option that was passed on has turned them off.
+OTHER_PORTS_SECONDS = 5
 LOG_LINES_KEPT = 400
 MODELS = "models"
 # Triton logs these as errors on every machine without a GPU.
@@ -79,13 +81,18 @@ class Server:
 
     def wait_until_ready(self, endpoints: Endpoints, built: Mapping[str, Built]) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not endpoints.are_open():
+        while not endpoints.is_open("grpc"):
             if self._process.poll() is not None:
                 raise self._failure("could not start", built)
             if time.monotonic() > deadline:
                 raise Failure(f"tritonserver was not ready after {START_SECONDS} s; run `matchserve serve --verbose`")
             self._require_live_models()
             time.sleep(0.05)
+        deadline = time.monotonic() + OTHER_PORTS_SECONDS
+        while (
+            not all(map(endpoints.is_open, ("http", "metrics"))) and time.monotonic() < deadline and self.is_running()
+        ):
+            time.sleep(0.01)
 
     def is_running(self) -> bool:
         """Fails if any part of the server has crashed."""
