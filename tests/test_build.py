@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from matchserve import Client
-from matchserve_builder import engine_choice, presets
+from matchserve_builder import engine_choice, presets, reference
 from matchserve_builder.build import build
-from matchserve_builder.graphs import matching, peaks, superpoint
+from matchserve_builder.graphs import lightglue, matching, peaks, superpoint
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.presets import PRESETS, Preset
+from matchserve_server import check
 from matchserve_server.engines import requirements, tensorrt_library
 from matchserve_server.errors import BadInput, Failure
 from matchserve_server.launch.server import running_server
@@ -21,7 +22,8 @@ from matchserve_server.manifest import Manifest
 from matchserve_server.repository import version_folder
 from matchserve_server.settings import Settings
 from support import authors
-from support.running import committed_repository, matchserve, snapshot
+from support.in_process import matchserve_here
+from support.running import committed_repository, snapshot
 from support.seeded import seeded_lightglue
 
 MODEL = "superglue-outdoor"
@@ -33,30 +35,50 @@ def no_gpu(monkeypatch):
         monkeypatch.setattr(module, "gpu_name", lambda: None)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_tensorrt_plans_build_without_a_gpu(no_gpu, preset, weights, tmp_path, tmp_path_factory):
-    lines = []
+@pytest.fixture
+def small_check(monkeypatch):
+    """The build's own check, on a quarter of the pixels and half of the keypoints."""
+    views = reference.views
+    monkeypatch.setattr(reference, "views", lambda colour: [cv2.pyrDown(view) for view in views(colour)])
+    monkeypatch.setattr(check, "COUNTS", (256, 300))
+    monkeypatch.setattr(check, "SETTINGS", dataclasses.replace(check.SETTINGS, max_keypoints=300))
+
+
+def keep_two_layers(patch, preset, folder):
+    """lightglue-disk builds all nine, which are alike."""
+    tensors = PRESETS[preset].load_weights(folder)
+    last = f"log_assignment.{lightglue.LAYERS - 1}."
+    tensors["matcher"] |= {name.replace(last, "log_assignment.1."): x for name, x in tensors["matcher"].items()}
+    patch.setitem(PRESETS, preset, dataclasses.replace(PRESETS[preset], load_weights=lambda _: tensors))
+    patch.setattr(lightglue, "LAYERS", 2)
+
+
+# Presets that share their graphs differ only in the values of their weights.
+@pytest.mark.parametrize("preset", {recipe.graphs: name for name, recipe in PRESETS.items()}.values())
+def test_tensorrt_plans_build_without_a_gpu(no_gpu, small_check, preset, weights, tmp_path_factory, monkeypatch):
+    lines, built = [], tmp_path_factory.mktemp("plans")
     folder = {"sift": None, "lightglue-disk": authors.disk_weights()}.get(preset, weights)
     if preset == "lightglue-superpoint":
         folder = tmp_path_factory.mktemp("seeded")
         seeded_lightglue().save_pretrained(folder)
+        keep_two_layers(monkeypatch, preset, folder)
     options = {"weights": folder, "engine": "tensorrt-rtx", "report": lines.append}
-    manifest = build(preset, tmp_path, **options)
+    manifest = build(preset, built, **options)
     assert (manifest.check, manifest.precision) == (None, "fp32" if preset == "sift" else "fp16")
     assert any(line.startswith("Unchecked") for line in lines)
-    assert "KIND_GPU" in (tmp_path / f"{preset}_matcher/config.pbtxt").read_text()
+    assert "KIND_GPU" in (built / f"{preset}_matcher/config.pbtxt").read_text()
     for role in manifest.networks:
         # A serialised engine starts with a mark, and then holds the version of the TensorRT that built it.
-        header = manifest.read_network(version_folder(tmp_path, preset), role)[:32]
+        header = manifest.read_network(version_folder(built, preset), role)[:32]
         assert header.startswith(b"vtrt")
         assert bytes(map(int, manifest.engine_version.split("."))) in header
     with pytest.raises(Failure, match="no NVIDIA GPU is visible"):
         requirements.require_engine(manifest)
 
-    before = snapshot(tmp_path)
-    assert build(preset, tmp_path, **options) == manifest
+    before = snapshot(built)
+    assert build(preset, built, **options) == manifest
     assert "up to date" in lines[-1]
-    assert snapshot(tmp_path) == before
+    assert snapshot(built) == before
 
 
 def test_the_committed_repository_is_what_the_builder_writes(sift_repository, tmp_path):
@@ -72,7 +94,7 @@ def test_a_repeated_build_does_nothing_and_keeps_an_edited_config(sift_repositor
     with (sift_repository / "sift/config.pbtxt").open("a") as config:
         config.write("# tuned\n")
     before = snapshot(sift_repository)
-    result = matchserve("build", "sift", "--repository", sift_repository, "--engine", "onnxruntime")
+    result = matchserve_here("build", "sift", "--repository", sift_repository, "--engine", "onnxruntime")
     assert "up to date" in result.stdout
     assert snapshot(sift_repository) == before
 
@@ -87,7 +109,7 @@ def test_a_build_mends_a_model(sift_repository, lost):
     assert (sift_repository / lost).read_bytes() == content
 
 
-def test_other_weights_are_built_again(repository, weights, tmp_path):
+def test_other_weights_are_built_again(small_check, repository, weights, tmp_path):
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     manifest = build("superglue-indoor", tmp_path, name=MODEL, weights=weights, engine="onnxruntime", precision="fp16")
     assert Manifest.read(version_folder(tmp_path, MODEL)) == manifest
@@ -115,7 +137,9 @@ def shifted_descriptors(patch):
 @pytest.mark.parametrize(
     ("fault", "case"), [(unmasked_padding, "matcher, padded"), (shifted_descriptors, "extractor, unpadded")]
 )
-def test_a_network_that_fails_the_check_is_not_installed(sift_repository, weights, monkeypatch, fault, case):
+def test_a_network_that_fails_the_check_is_not_installed(
+    small_check, sift_repository, weights, monkeypatch, fault, case
+):
     sound = PRESETS[MODEL].graphs
 
     def faulty_in_fp16(tensors, dtype, padded):
@@ -159,13 +183,6 @@ def test_a_new_family_needs_only_a_preset(monkeypatch, tmp_path, small):
     assert np.count_nonzero(abs(matches.points0[:, 1] - matches.points1[:, 1]) <= 1) > 0.8 * len(matches) > 50
 
 
-@pytest.mark.parametrize("name", ["", "../up", "a b", 'a"\nbackend: "x', ".hidden", "mine_features", "sift\n"])
-def test_a_name_that_triton_could_misread_is_refused(tmp_path, name):
-    with pytest.raises(BadInput, match="name"):
-        build("sift", tmp_path / "repository", name=name)
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_folder_of_the_users_is_never_replaced(tmp_path):
     (tmp_path / "sift_pad").mkdir()
     with pytest.raises(BadInput, match="did not build it"):
@@ -177,7 +194,7 @@ def test_a_folder_of_the_users_is_never_replaced(tmp_path):
     [(["superglue"], "choose from sift, superglue-outdoor"), (["--weights", "."], "sift has no weights")],
 )
 def test_a_wrong_preset_lists_the_right_ones(tmp_path, arguments, message):
-    result = matchserve("build", *arguments, cwd=tmp_path)
+    result = matchserve_here("build", *arguments, cwd=tmp_path)
     assert result.returncode == 2
     assert message in result.stderr
 

@@ -15,7 +15,8 @@ from matchserve_builder.convert.convert import convert
 from matchserve_server.errors import BadInput
 from matchserve_server.replacement import recover, replace_folders, whole_models
 from support import faults, graphs
-from support.running import matchserve, snapshot
+from support.in_process import matchserve_here
+from support.running import snapshot
 
 NEGATE = "negate (float[2] x) => (float[2] y) { y = Neg(x) }"
 OLD = {model: ["old", "old"] for model in faults.OLD}
@@ -94,7 +95,7 @@ def test_the_next_command_undoes_a_killed_build(sift_repository):
     )
     assert subprocess.run([sys.executable, "-c", dies_half_way, sift_repository]).returncode == -9
     assert not (sift_repository / "sift_pad").exists()
-    assert matchserve("serve", "--repository", sift_repository, "--print-command").returncode == 0
+    assert matchserve_here("serve", "--repository", sift_repository, "--print-command").returncode == 0
     assert snapshot(sift_repository) == before
     assert not list(sift_repository.glob(".*"))
 

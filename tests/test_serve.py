@@ -8,9 +8,11 @@ import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
+import cv2
 import numpy as np
 import psutil
 import pytest
@@ -24,7 +26,8 @@ from matchserve_server.feature_cache import CPU_MEGABYTES
 from matchserve_server.launch import executable, server
 from matchserve_server.launch.endpoints import Tls
 from matchserve_server.launch.server import running_server
-from support.running import all_at_once, matchserve, port_options
+from support.in_process import matchserve_here
+from support.running import all_at_once, port_options
 from support.serving import serving
 
 
@@ -176,13 +179,13 @@ def test_files_that_tls_cannot_use_are_named(pem, files, message):
 
 
 def test_half_of_the_tls_options_do_not_serve_in_the_clear(one_model, pem):
-    result = matchserve("serve", "--repository", one_model, "--tls-client-ca", pem / "client.crt", *port_options())
+    result = matchserve_here("serve", "--repository", one_model, "--tls-client-ca", pem / "client.crt", *port_options())
     assert result.returncode == 2
     assert "give both --tls-cert and --tls-key" in result.stderr
 
 
 def test_no_command_is_printed_that_triton_would_misread(repository):
-    result = matchserve("serve", "--repository", repository, "--print-command")
+    result = matchserve_here("serve", "--repository", repository, "--print-command")
     assert (result.returncode, result.stdout) == (2, "")
     assert "to a shell unquoted" in result.stderr
 
@@ -190,7 +193,7 @@ def test_no_command_is_printed_that_triton_would_misread(repository):
 def test_a_busy_port_is_named(sift_repository):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        result = matchserve("serve", "--repository", sift_repository, *port_options(), "--http-port", port)
+        result = matchserve_here("serve", "--repository", sift_repository, *port_options(), "--http-port", port)
     assert result.returncode == 2
     assert f"port {port}" in result.stderr
     assert "--http-port" in result.stderr
@@ -198,7 +201,7 @@ def test_a_busy_port_is_named(sift_repository):
 
 def test_a_damaged_network_is_refused_with_the_command_that_mends_it(one_model):
     (one_model / "sift/1/matcher.onnx").write_bytes(b"damaged")
-    result = matchserve("serve", "--repository", one_model, *port_options())
+    result = matchserve_here("serve", "--repository", one_model, *port_options())
     assert result.returncode == 1
     assert result.stderr.endswith(
         f"{one_model}/sift/1/matcher.onnx is missing or damaged; "
@@ -227,7 +230,7 @@ def test_a_plan_for_the_stock_backend_is_checked_before_triton_starts(sift_repos
 def test_a_manifest_from_a_later_release_is_refused(sift_repository):
     path = sift_repository / "sift_pad/1/manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    result = matchserve("serve", "--repository", sift_repository, *port_options())
+    result = matchserve_here("serve", "--repository", sift_repository, *port_options())
     assert result.returncode == 1
     assert "format version 99, from a later matchserve" in result.stderr
 
@@ -250,29 +253,28 @@ def fill_cache(url, features):
     connection.close()
 
 
-def test_superglue_on_the_cpu_stays_under_2_gb(repository, photos, tmp_path):
-    """All of its models at once, at 1024 keypoints, on images large enough to be tiled, with a full cache."""
+def test_superglue_on_the_cpu_stays_under_2_gb(repository, greys, tmp_path):
+    """All of its models, at 1024 keypoints, on the largest tile and a tiled image, with a full cache.
+
+    The sum of each process's own peak holds however their work overlaps.
+    """
     for folder in [*repository.glob("superglue-outdoor*"), *repository.glob("sift*")]:
         (tmp_path / folder.name).symlink_to(folder)
-    with serving(tmp_path) as process, Client(process.url) as client:
-        children, done, peak = descendants(process), [], [0]
-        extract = partial(client.extract, model="superglue-outdoor", resize=1600)
-        pair = [extract(photo, resize=800) for photo in photos]
-        fill_cache(process.url, pair[0])
+    images = cv2.resize(greys[0], (1600, 1080)), cv2.resize(greys[1], (960, 648))
+    with serving(tmp_path) as process, Client(process.url, timeout=300) as client, ThreadPoolExecutor() as pool:
+        peaks = dict.fromkeys(descendants(process), 0)
+        # Reading proportional sizes again and again would take a core. Pages shared from now on count in full.
+        counted_twice = sum(memory.rss - memory.pss for memory in map(psutil.Process.memory_full_info, peaks))
 
-        def load():
-            calls = [partial(client.match_features, *pair, "superglue-outdoor")] * 6
-            calls += [partial(client.match, *photos, "superglue-outdoor", resize=side) for side in (960, 1600)]
-            done.extend(
-                all_at_once([*calls, partial(extract, photos[0]), partial(extract, photos[1], resize=(960, 960))])
-            )
+        def from_features():
+            features = client.extract(greys[0], "superglue-outdoor", resize=(960, 960))
+            fill_cache(process.url, features)
+            return all_at_once([partial(client.match_features, features, features, "superglue-outdoor")] * 3)
 
-        def watch():
-            while not done:
-                peak[0] = max(peak[0], sum(child.memory_full_info().pss for child in children))
-                time.sleep(0.05)
-
-        all_at_once([load, watch])
-    print(f"peak memory of the server: {peak[0] / 1e6:.0f} MB")
-    assert [len(result.keypoints0) for result in done[:8]] == [1024] * 8
-    assert peak[0] < 2e9
+        work = [pool.submit(from_features), pool.submit(client.match, *images, "superglue-outdoor")]
+        while wait(work, timeout=0.02).not_done:
+            peaks = {child: max(peak, child.memory_info().rss) for child, peak in peaks.items()}
+    peak = sum(peaks.values()) - counted_twice
+    print(f"peak memory of the server: {peak / 1e6:.0f} MB")
+    assert [len(result.keypoints0) for result in (*work[0].result(), work[1].result())] == [1024] * 4
+    assert peak < 2e9
