@@ -61,6 +61,10 @@ def heic(pixels, **options):
     return file.getvalue()
 
 
+def half(content):
+    return content[: len(content) // 2]
+
+
 def deep(pixels, gain=257):
     return pixels.astype(np.uint16) * gain
 
@@ -77,12 +81,14 @@ def with_hot_pixels(pixels, level):
 
 @pytest.fixture(scope="module")
 def picture(small):
-    return with_hot_pixels(small[0].copy(), 255)
+    return with_hot_pixels(small[0][40:168, 80:256].copy(), 255)
 
 
 @pytest.fixture(scope="module")
 def clean(client, picture):
-    return client.extract(encoded(picture, "PNG"), "sift")
+    features = client.extract(encoded(picture, "PNG"), "sift")
+    assert len(features) > 100
+    return features
 
 
 @pytest.fixture(scope="module", params=["matchserve", "tritonclient"])
@@ -126,8 +132,8 @@ LOSSLESS_FILES = {
     "webp": lambda x: encoded(x, "WEBP", lossless=True),
     "bmp": lambda x: encoded(x, "BMP"),
     "pgm": lambda x: encoded(x, "PPM"),
-    "text pgm": lambda x: by_opencv(x, ".pgm", cv2.IMWRITE_PXM_BINARY, 0),
-    "10-bit pgm": lambda x: b"P5\n# a comment\n320 216\n1023\n" + deep(x, 4).astype(">u2").tobytes(),
+    "text pgm with no last newline": lambda x: by_opencv(x, ".pgm", cv2.IMWRITE_PXM_BINARY, 0).rstrip(),
+    "10-bit pgm": lambda x: b"P5\n# a comment\n176 128\n1023\n" + deep(x, 4).astype(">u2").tobytes(),
     "ppm": lambda x: encoded(rgb(x), "PPM"),
 }
 LOSSY_FILES = {
@@ -166,11 +172,11 @@ REFUSED_FILES = {
     "floats around zero": (lambda x: tiff(x / np.float32(128) - 1), "float32 pixels from -"),
     "floats with gaps": (lambda x: tiff(with_hot_pixels(x / np.float32(255), np.nan)), "from nan"),
     "deep planes": (lambda x: tiff(deep(np.stack([x] * 3)), planarconfig="separate"), "separate planes"),
-    "half a png": (lambda x: encoded(x, "PNG")[:9000], "truncated"),
-    "half a jpeg": (lambda x: encoded(x, "JPEG")[:5000], "truncated"),
-    "half a cmyk jpeg": (lambda x: LOSSY_FILES["cmyk jpeg"](x)[:9000] + b"\xff\xd9", "truncated"),
-    "half a tiff": (lambda x: LOSSLESS_FILES["lzw tiff"](x)[:9000], "truncated"),
-    "half a heic": (lambda x: heic(x[:64, :64])[:-500], "truncated"),
+    "half a png": (lambda x: half(encoded(x, "PNG")), "truncated"),
+    "half a jpeg": (lambda x: half(encoded(x, "JPEG")), "truncated"),
+    "half a cmyk jpeg": (lambda x: half(LOSSY_FILES["cmyk jpeg"](x)) + b"\xff\xd9", "truncated"),
+    "half a tiff": (lambda x: half(LOSSLESS_FILES["lzw tiff"](x)), "truncated"),
+    "half a heic": (lambda x: half(heic(x)), "truncated"),
 }
 
 
@@ -201,8 +207,8 @@ def test_a_file_that_is_ambiguous_or_damaged_gets_its_cause(extract_file, pictur
 
 
 def test_pixels_that_cannot_be_read_get_their_cause(picture):
-    half = Image.open(io.BytesIO(encoded(picture, "PNG")[:9000]))
-    for image, cause in (half, "truncated"), (torch.ones(9, 9, requires_grad=True), "detach"):
+    cut = Image.open(io.BytesIO(half(encoded(picture, "PNG"))))
+    for image, cause in (cut, "truncated"), (torch.ones(9, 9, requires_grad=True), "detach"):
         with pytest.raises(InputError, match=f"cannot read the pixels of photo .*{cause}"):
             images.encode(image, "photo")
 
@@ -305,7 +311,7 @@ def test_the_quick_jpeg_header_says_what_pillow_wrote(size, mode, progressive, b
     exif.update(tags)
     options = {"progressive": progressive, "icc_profile": bytes(70_000), "exif": exif if tags else b""}
     jpeg = encoded(Image.new(mode, size), "JPEG", **options)
-    assert read_jpeg_header(jpeg) == (*size, tags.get(ORIENTATION, 1), len(mode))
+    assert read_jpeg_header(jpeg)[:4] == (*size, tags.get(ORIENTATION, 1), len(mode))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -15,7 +15,7 @@ MODEL = "superglue-outdoor"
 
 
 def test_a_short_soak(repository):
-    counts = soak(repository, "sift", 600, variety=8, cache_mb=1, seconds=300)
+    counts = soak(repository, "sift", 640, variety=8, cache_mb=1, seconds=300)
     assert 0 < counts["sent again"] < counts["cached"]
 
 

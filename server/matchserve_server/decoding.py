@@ -29,6 +29,7 @@ from matchserve_server.settings import MAX_IMAGE_BYTES, MAX_PIXELS
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, cv2.error)
 HEIC = re.compile(rb"....ftyp(he[iv][cxms]|mif1|msf1)", re.DOTALL)
 LOST_JPEG_DATA = re.compile("premature end|bad Huffman code|instead of RST", re.IGNORECASE)
+TEXT_PNM = (b"P2", b"P3")
 BIG_TIFF, PREVIEW, SEPARATE_PLANES, WHITE_IS_ZERO = b"+", 1, 2, 0
 
 SENSOR_BITS = (8, 10, 12, 14, 16)
@@ -96,6 +97,9 @@ def _read_header(encoded: bytes) -> ImageFile:
         return _open_heic(encoded)
     with Image.open(io.BytesIO(encoded), formats=("JPEG", "PNG", "WEBP", "BMP", "PPM")) as image:
         channels = len(image.getbands())
+        if encoded.startswith(TEXT_PNM):
+            # OpenCV loses a last number that nothing follows.
+            encoded += b"\n"
         is_jpeg = image.format in ("JPEG", "MPO")
         decoder = partial(_decode_jpeg, encoded, channels) if is_jpeg else partial(_decode_any, encoded)
         return ImageFile(*image.size, _orientation(image), max(channels, 1 if is_jpeg else 2), decoder)
