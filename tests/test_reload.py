@@ -73,7 +73,7 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
         Client(process.url, reconnect_seconds=0) as client,
         triton.InferenceServerClient(process.url) as plain,
     ):
-        pair, fingerprint = [client.extract(image) for image in images], client.identify()
+        pair, fingerprints = [client.extract(image) for image in images], {client.identify()}
         # One long run, whose keys the new cache does not know.
         cached = client.match_many(itertools.repeat(pair), in_flight=2)
         calls = {
@@ -85,8 +85,9 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
         }
         with contextlib.closing(cached), traffic(calls) as answers:
             rebuild_with_every_step_changed(sift_repository, monkeypatch)
-            assert verdict(process) == "Now serving sift (onnxruntime fp16)\n"
-        assert client.identify() != fingerprint
+            assert "Loading sift\n" in process.stderr
+            assert next(process.stderr) == "Now serving sift (onnxruntime fp16)\n"
+        fingerprints.add(client.identify())
         with pytest.raises(InferenceServerException, match="load / unload is not allowed"):
             plain.load_model("sift")
 
@@ -98,6 +99,7 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
     assert (answers["cached"][0], answers["cached"][-1], set(answers["cached"])) == (old, new, {old, new})
     assert changes(answers["extract"]) == ["onnxruntime fp32", "onnxruntime fp16"]
     assert changes(answers["ready"]) == [True]
+    assert len(fingerprints) == 2
 
 
 STEP = """import os, pathlib, triton_python_backend_utils as backend

@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
     from matchserve_server.launch.endpoints import Endpoints
     from matchserve_server.launch.executable import find_tritonserver
     from matchserve_server.launch.reloading import reloading_server
-    from matchserve_server.launch.server import running_server
+    from matchserve_server.launch.server import HARMLESS, running_server
     from matchserve_server.stored import read_description, stored_folders
 
     repository = options.repository
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
 
     def show(line: str) -> None:
         # Before the server is ready, a failure is reported once, by the error that ends the command.
-        if options.verbose or (ready and not re.match(r"[IW]\d{4} |[+|]|$", line)):
+        if options.verbose or (ready and not re.match(r"[IW]\d{4} |[+|]|$", line) and not HARMLESS.search(line)):
             say(line)
 
     def report(line: str) -> None:
