@@ -23,6 +23,7 @@ from PIL import Image
 from matchserve import Client
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
+from matchserve_cli.load.executable import find_perf_analyzer
 from matchserve_cli.serving import ROLES_FOR_SETS
 from matchserve_server.launch.server import running_server
 
@@ -65,7 +66,10 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--max-keypoints", type=int, default=1024)
     parser.add_argument("--concurrency", default="32,64", help="the loads on NAME_features, of which the best counts")
+    parser.add_argument("--perf-analyzer", type=Path, help="default: the first one that runs")
     options = parser.parse_args()
+    # Before the build, which may take minutes.
+    analyzer = find_perf_analyzer(options.perf_analyzer).path if "rate" in options.parts else None
 
     with tempfile.TemporaryDirectory() as scratch, server_for(options) as url:
         few = make_photos(Path(scratch, "few"), options.images)
@@ -76,7 +80,7 @@ def main() -> None:
         say(f"Keypoints in the first photos: {[len(one) for one in sample]}")
         target = ["--url", url, "--model", options.model, "--max-keypoints", str(options.max_keypoints)]
         run = partial(time_pairs, target, Path(scratch, "out"))
-        served = features_rate(target, options.concurrency, photos[:2]) if "rate" in options.parts else None
+        served = analyzer and features_rate([*target, f"--perf-analyzer={analyzer}"], options.concurrency, photos[:2])
         timings = {}
         for form in options.formats:
             timings[form] = timing = run(few, form)

@@ -127,11 +127,11 @@ def test_a_busy_server_is_tried_again_until_the_deadline(spare, small, refusals)
         features = client.extract(small[0])
         for call in partial(client.extract, small[0]), partial(client.match_features, features, features):
             refusals.clear()
-            assert {len(result) for result in all_at_once([call] * 24)} == {len(call())}
+            assert {len(result) for result in all_at_once([call] * 8)} == {len(call())}
             assert refusals
             assert all(map(retries.BUSY.search, refusals))
-        hurried = all_at_once([partial(client.extract, small[0], resize=800, timeout=0.3)] * 12)
-    assert any(isinstance(error, ServerUnavailable) and "was busy for 0.3 s" in str(error) for error in hurried)
+        hurried = all_at_once([partial(client.extract, small[0], resize=1000, timeout=0.1)] * 6)
+    assert any(isinstance(error, ServerUnavailable) and "was busy for 0.1 s" in str(error) for error in hurried)
 
 
 def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, refusals):
@@ -155,7 +155,8 @@ def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare
             config["parameters"]["matchserve_fingerprint"]["string_value"] = fingerprint
             control.load_model("sift_cached", config=json.dumps(config))
 
-    run = partial(pairs, folder, tmp_path, spare, "--sequential", 1, "--in-flight", 2)
+    (tmp_path / "list").write_text("0.png 1.png\n1.png 2.png")
+    run = partial(pairs, folder, tmp_path / "out", spare, "--pairs", tmp_path / "list")
     install("old")
     with monkeypatch.context() as patch:
         match_many = Client.match_many
@@ -163,9 +164,9 @@ def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare
         stopped = run()
     assert stopped.returncode == 1
     assert "sift was rebuilt during this run" in stopped.stderr
-    assert "in 23 pairs of 24 photos\nsift" in run().stdout
+    assert "in 2 pairs of 3 photos\nsift" in run().stdout
     install("old")
-    assert "24 photos and 0 pairs were done by an earlier run" in run().stdout
+    assert "3 photos and 0 pairs were done by an earlier run" in run().stdout
 
 
 @pytest.mark.parametrize(
