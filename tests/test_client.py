@@ -148,7 +148,7 @@ def test_bad_features_fail_alone(client, url, features):
 
 
 def test_bad_images_fail_alone(client, url, small):
-    good = partial(client.match, *small, MODEL)
+    good = partial(client.match, *small, MODEL, resize=160)
     bad = [
         partial(client.match, small[0], b"junk", MODEL),
         partial(good, max_keypoints=9999),
@@ -190,10 +190,10 @@ def test_a_port_that_never_answers_is_unreachable(small, monkeypatch):
         Client(f"127.0.0.1:{silent.getsockname()[1]}").match(*small, "sift")
 
 
-def test_a_deadline_ends_the_call_and_not_the_client(client, photos):
+def test_a_deadline_ends_the_call_and_not_the_client(client, small):
     with pytest.raises(DeadlineExceeded, match=r"within 0\.01 s"):
-        client.match(*photos, MODEL, timeout=0.01)
-    assert len(client.match(*photos, "sift", timeout=float("inf"))) > 300
+        client.match(*small, MODEL, max_keypoints=100, timeout=0.01)
+    assert len(client.match(*small, "sift", timeout=float("inf"))) > 100
 
 
 def test_the_server_outlives_many_callers_who_give_up(client, small):

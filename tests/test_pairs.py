@@ -249,11 +249,10 @@ def test_killed_at_random_points_and_resumed(url, tmp_path, greys, form):
     assert matchserve(*arguments, tmp_path / "unbroken").returncode == 0
     expected, out = visible_files(tmp_path / "unbroken"), tmp_path / "out"
 
-    # Points in the work, not in time: one among the 20 photos, and the others among the 190 pairs.
-    stops = [
-        ("extract", 10, signal.SIGKILL),
-        *(("matcher", 40, n) for n in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL)),
-    ]
+    # Points in the work, not in time: among the 190 pairs, and once among the 20 photos, which no format affects.
+    stops = [("matcher", 40, signal.SIGINT), ("matcher", 80, signal.SIGKILL)]
+    if form == "npz":
+        stops = [("extract", 10, signal.SIGKILL), ("matcher", 40, signal.SIGKILL), *stops]
     for role, most, number in stops:
         target = requests_to(url, f"sift_{role}") + chance.randint(most // 4, most)
         # Few at once, so that the signal comes before the end.

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 import sqlite3
 import unicodedata
 import zipfile
@@ -192,6 +193,23 @@ def test_files_have_superglues_names_unless_they_would_clash():
     file_names = FileNames(["scene_0.jpg", "scene_1.jpg", "a.jpg", "a_b.jpg", "b_c.jpg", "c.jpg"])
     assert file_names.of(("scene_0.jpg", "scene_1.jpg")) == "scene_0_scene_1_matches.npz"
     assert file_names.of(("a.jpg", "b_c.jpg")) != file_names.of(("a_b.jpg", "c.jpg"))
+
+
+def test_a_store_that_is_killed_keeps_what_was_committed(tmp_path):
+    """With more uncommitted than SQLite holds in memory, so that it has begun to change the file."""
+    features = Features(np.ones((999, 2)), np.ones(999), np.ones((256, 999)), (9, 9), View((9, 9), np.eye(2, 3)))
+    with open_output(tmp_path / "running") as output:
+        for keys in "ab", "cdefgh":
+            output.store.commit()
+            output.store.begin()
+            for key in keys:
+                output.store.add_features(key, features)
+        shutil.copytree(tmp_path / "running", tmp_path / "killed")
+    assert (tmp_path / "killed/.matchserve/store.db").stat().st_size > 4 * features.descriptors.nbytes
+    with open_output(tmp_path / "killed") as output:
+        ids = output.store.feature_ids()
+        assert list(ids) == ["a", "b"]
+        np.testing.assert_array_equal(output.store.features(ids["b"]).descriptors, features.descriptors)
 
 
 def test_a_store_in_use_damaged_or_from_a_later_release_is_refused(tmp_path):

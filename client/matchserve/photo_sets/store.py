@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ FLOATS, INDICES = "<f4", "<i2"
 LOADED_BYTES = 180 * 10**6
 # What Python spends on a photo's features, so that those without keypoints count too.
 ENTRY_BYTES = 2000
+FLUSH_BYTES = 4 * 10**6
 # Descriptors come last, so that keypoints are read without them.
 SCHEMA = f"""
 BEGIN;
@@ -41,7 +44,10 @@ PairKey = tuple[int, int, str]
 def open_store(path: Path) -> Iterator["Store"]:
     """For this process alone, until the block ends."""
     try:
-        with contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
+        with (
+            contextlib.ExitStack() as after_closing,
+            contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database,
+        ):
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
@@ -50,10 +56,12 @@ def open_store(path: Path) -> Iterator["Store"]:
                 )
             # This applies only to a new file. With the usual 4 kB, every photo would take 500 system calls.
             database.execute("PRAGMA page_size = 32768")
-            database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT;")
+            # Not WAL, which would write every descriptor twice.
+            database.executescript("PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE; COMMIT;")
             if version == 0:
                 database.executescript(SCHEMA)
-            yield Store(database)
+            # Closing any descriptor of the file would release SQLite's lock on it.
+            yield Store(database, after_closing.enter_context(_flushing(path)))
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
             raise InputError(f"another run is using {path}; wait for it, or choose another --out") from error
@@ -62,9 +70,24 @@ def open_store(path: Path) -> Iterator["Store"]:
         raise MatchserveError(f"{path} is damaged ({error}); delete it to start afresh") from error
 
 
+@contextlib.contextmanager
+def _flushing(path: Path) -> Iterator[Callable[[int], None]]:
+    """Told of each addition's size, it writes them to disk meanwhile, so that a commit has little to wait for."""
+    waiting_bytes, flush = 0, None
+
+    def added(size: int) -> None:
+        nonlocal waiting_bytes, flush
+        waiting_bytes += size
+        if waiting_bytes > FLUSH_BYTES and (flush is None or flush.done()):
+            waiting_bytes, flush = 0, thread.submit(os.fsync, file.fileno())
+
+    with path.open("r+b") as file, ThreadPoolExecutor(1) as thread:
+        yield added
+
+
 class Store:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    def __init__(self, database: sqlite3.Connection, added: Callable[[int], None]) -> None:
+        self._database, self._added = database, added
         # The least recently used comes first.
         self._loaded: OrderedDict[int, Features] = OrderedDict()
         self._loaded_bytes = 0
@@ -102,6 +125,7 @@ class Store:
         ).rowcount
         (feature_id,) = self._database.execute("SELECT id FROM features WHERE key = ?", (key,)).fetchone()
         if is_new:
+            self._added(_size(features))
             self._keep_loaded(feature_id, features)
         return int(feature_id)
 
@@ -144,6 +168,7 @@ class Store:
     def add_matches(self, key: PairKey, matches: Matches) -> None:
         arrays = matches.matches0.astype(INDICES).tobytes(), matches.matching_scores0.astype(FLOATS).tobytes()
         self._database.execute("INSERT OR IGNORE INTO matches VALUES (NULL, ?, ?, ?, ?, ?)", (*key, *arrays))
+        self._added(sum(map(len, arrays)))
 
     def earlier_matches(self, key: PairKey) -> tuple[Indices, Floats] | None:
         """From an earlier run only, so the answer stays the same throughout this one."""
