@@ -127,10 +127,10 @@ def test_a_busy_server_is_tried_again_until_the_deadline(spare, small, refusals)
         features = client.extract(small[0])
         for call in partial(client.extract, small[0]), partial(client.match_features, features, features):
             refusals.clear()
-            assert {len(result) for result in all_at_once([call] * 8)} == {len(call())}
+            assert {len(result) for result in all_at_once([call] * 12)} == {len(call())}
             assert refusals
             assert all(map(retries.BUSY.search, refusals))
-        hurried = all_at_once([partial(client.extract, small[0], resize=1000, timeout=0.1)] * 6)
+        hurried = all_at_once([partial(client.extract, small[0], resize=1000, timeout=0.1)] * 12)
     assert any(isinstance(error, ServerUnavailable) and "was busy for 0.1 s" in str(error) for error in hurried)
 
 
