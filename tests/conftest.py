@@ -10,9 +10,10 @@ from hypothesis import settings
 from matchserve import Client
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
+from matchserve_cli.load.executable import OLD_WHEEL
 from matchserve_server.launch.server import running_server
 from support import authors, scene
-from support.running import ROOT
+from support.running import ROOT, installed_apart
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -71,6 +72,14 @@ def repository(tmp_path_factory, weights):
     return folder
 
 
+@pytest.fixture(scope="session")
+def disk_repository(tmp_path_factory):
+    """lightglue-disk, on ONNX Runtime. Tests leave it unchanged."""
+    folder = tmp_path_factory.mktemp("disk")
+    build("lightglue-disk", folder, weights=authors.disk_weights(), engine="onnxruntime")
+    return folder
+
+
 @pytest.fixture
 def sift_repository(tmp_path, repository):
     """One that a test may change."""
@@ -84,10 +93,22 @@ def url(repository):
         yield server.url
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(url):
+    """Of a module's own server, if it has a `url`."""
     with Client(url, timeout=500) as connected:
         yield connected
+
+
+@pytest.fixture(scope="module", params=["onnxruntime", pytest.param("tensorrt-rtx", marks=pytest.mark.gpu)])
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def analyzer():
+    """The perf_analyzer for older systems, which runs on newer ones too."""
+    return installed_apart(OLD_WHEEL) / "bin" / "perf_analyzer"
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ from matchserve_cli.main import parser
 from matchserve_server.launch.supervisor import DRAIN_SECONDS
 from support.containers import here, output_of, serving
 from support.running import ROOT, matchserve
-from test_bench import analyzer  # noqa: F401
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text("utf-8")
 
@@ -71,7 +70,7 @@ def test_the_dockerfile_passes_hadolint_and_gets_the_files_that_it_uses():
     assert packages | set(re.findall(r"/src/(\S+)", DOCKERFILE)) <= admitted
 
 
-def test_the_commands_build_serve_report_health_and_bench(every, analyzer, tmp_path):  # noqa: F811
+def test_the_commands_build_serve_report_health_and_bench(every, analyzer, tmp_path):
     built = matchserve(*here(every["cpu-builder"]["command"], tmp_path))
     assert "Installed sift" in built.stdout, built.stderr
     assert every["triton"]["command"] == every["cpu-triton"]["command"]

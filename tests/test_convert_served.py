@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from matchserve import Client, InputError
+from matchserve import InputError
 from matchserve_server import samples
 from matchserve_server.conversion import Conversion
 from matchserve_server.errors import Failure
@@ -35,11 +35,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=["onnxruntime", pytest.param("tensorrt-rtx", marks=pytest.mark.gpu)])
-def engine(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory, engine):
     """Moved after it was made, and with the ONNX files gone."""
@@ -62,12 +57,6 @@ def repository(tmp_path_factory, engine):
 def url(repository):
     with running_server(repository) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with Client(url) as connected:
-        yield connected
 
 
 def pick(client, index, table=TABLE, gain=2.0):

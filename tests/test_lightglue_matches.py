@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from matchserve import Client, InputError
+from matchserve import InputError
 from matchserve_builder import networks
 from matchserve_builder.build import build
 from matchserve_builder.presets import PRESETS
@@ -19,7 +19,7 @@ from matchserve_server.manifest import Manifest
 from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, assert_same_features, best, ends, ends_of, stored_ends
-from support.running import all_at_once, batches_above_one
+from support.running import all_at_once, batches_above_one, linked_copy
 from support.seeded import seeded_lightglue, seeded_matches
 
 MODEL, SEEDED = "lightglue-disk", "lightglue-superpoint"
@@ -33,10 +33,9 @@ COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), 
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    folder, snapshot = tmp_path_factory.mktemp("lightglue"), tmp_path_factory.mktemp("seeded")
+def repository(tmp_path_factory, disk_repository):
+    folder, snapshot = linked_copy(disk_repository, tmp_path_factory.mktemp("both")), tmp_path_factory.mktemp("seeded")
     seeded_lightglue().save_pretrained(snapshot)
-    build(MODEL, folder, weights=authors.disk_weights(), engine="onnxruntime")
     build(SEEDED, folder, weights=snapshot, engine="onnxruntime")
     return folder
 
@@ -45,12 +44,6 @@ def repository(tmp_path_factory):
 def url(repository):
     with running_server(repository) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with Client(url, timeout=300) as connected:
-        yield connected
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from matchserve_builder.presets import PRESETS
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_server.errors import BadInput
 from support import authors
-from support.running import matchserve
+from support.running import linked_copy, matchserve
 from support.seeded import seeded_lightglue
 
 load_with_disk, load_with_superpoint = (PRESETS[f"lightglue-{name}"].load_weights for name in ("disk", "superpoint"))
@@ -97,7 +97,8 @@ def test_swapped_and_missing_files_are_refused(folder):
         load_with_disk(folder)
 
 
-def test_the_hub_must_give_the_authors_own_files(tmp_path):
+def test_the_hub_must_give_the_authors_own_files(tmp_path, disk_repository):
+    linked_copy(disk_repository, tmp_path / "model_repository")
     served = {
         "/kornia/disk/resolve/main/depth-save.pth": (authors.disk_weights() / "disk-depth-save.pth").read_bytes(),
         "/kornia/lightglue/resolve/main/disk_lightglue.pth": b"replaced since",
@@ -131,4 +132,6 @@ def test_the_hub_must_give_the_authors_own_files(tmp_path):
     assert "is not the authors' file" in refused.stderr
     assert "--weights DIR" in refused.stderr
     assert "Weights: as published" in built.stdout, built.stderr
+    # From the hub, and then from its cache, they make the very model that the local files made.
+    assert "up to date" in built.stdout
     assert "up to date" in build().stdout

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from matchserve import Client, InputError
+from matchserve import InputError
 from matchserve_server.launch.server import running_server
 from support import authors, exports, graphs
 from support.compare import agreement, best, ends, ends_of
@@ -24,11 +24,6 @@ BUILDS = {
     "leaky": ["--extractor", "leaky.onnx"],
 }
 leaky = partial(torch.nn.functional.leaky_relu, negative_slope=0.1)
-
-
-@pytest.fixture(scope="module", params=["onnxruntime", pytest.param("tensorrt-rtx", marks=pytest.mark.gpu)])
-def engine(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -67,12 +62,6 @@ def reports(folder, engine, greys):
 def url(folder, reports):
     with running_server(folder / "model_repository", extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with Client(url) as connected:
-        yield connected
 
 
 @pytest.fixture(scope="module")

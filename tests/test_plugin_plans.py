@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -13,22 +11,14 @@ from matchserve_plugins import PluginError, register
 from matchserve_server.conversion import Conversion
 from matchserve_server.engines import tensorrt_library
 from support import graphs
-from support.running import ROOT, matchserve
+from support.running import ROOT, installed_apart, matchserve
 
 VERSION = "1.7.1.116"
 
 
 @pytest.fixture(scope="module")
 def environment():
-    folder = Path.home() / ".cache" / "matchserve-tests" / f"tensorrt-rtx-{VERSION}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = tempfile.mkdtemp(dir=folder.parent)
-        packages = [f"tensorrt-rtx-cu13{part}=={VERSION}" for part in ("", "-libs", "-bindings")]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", unfinished, *packages], check=True
-        )
-        Path(unfinished).rename(folder)
+    folder = installed_apart(*(f"tensorrt-rtx-cu13{part}=={VERSION}" for part in ("", "-libs", "-bindings")))
     return os.environ | {"PYTHONPATH": str(folder)}
 
 

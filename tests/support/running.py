@@ -1,7 +1,10 @@
 """Runs the command line, and looks at what a server is doing."""
 
+import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,6 +26,23 @@ def committed_repository(folder):
     files = subprocess.check_output(["git", "ls-files", "-z", "model_repository"], cwd=ROOT)
     subprocess.run(["git", "checkout-index", "-z", "--stdin", f"--prefix={folder}/"], input=files, cwd=ROOT, check=True)
     return folder / "model_repository"
+
+
+def linked_copy(repository, folder):
+    """One that a build may change, since builds replace files and never write into them."""
+    return shutil.copytree(repository, folder, copy_function=os.link, dirs_exist_ok=True)
+
+
+def installed_apart(*packages):
+    """A folder with versions that cannot share the tests' environment. It is kept for the next run."""
+    folder = Path.home() / ".cache" / "matchserve-tests" / packages[0].replace("==", "-")
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = tempfile.mkdtemp(dir=folder.parent)
+        options = "--quiet", "--no-deps", "--no-compile", "--target", unfinished
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *packages], check=True)
+        Path(unfinished).rename(folder)
+    return folder
 
 
 def port_options():
