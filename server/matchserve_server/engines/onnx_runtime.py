@@ -1,5 +1,6 @@
 """Runs an ONNX graph on the CPU."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from matchserve_server.arrays import Tensors
+from matchserve_server.engines import denormals
 from matchserve_server.errors import BadInput
 from matchserve_server.manifest import Network
 
@@ -28,7 +30,7 @@ def reason_of(error: BaseException) -> str:
 
 
 class Session:
-    def __init__(self, graph: bytes, threads: int | None = None) -> None:
+    def __init__(self, graph: bytes, threads: int | None = None, *, flush_denormals: bool = False) -> None:
         onnxruntime = load_library()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
@@ -39,11 +41,16 @@ class Session:
         options.enable_mem_pattern = False
         # Errors are raised, and need not be logged too.
         options.log_severity_level = self._run_options.log_severity_level = 4
-        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        # The option covers ONNX Runtime's own threads. It would also change the caller's for good, the first time only.
+        options.add_session_config_entry("session.set_denormal_as_zero", str(int(flush_denormals)))
+        self._arithmetic = denormals.flushed if flush_denormals else contextlib.nullcontext
+        with self._arithmetic():
+            self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._outputs, self._session.run(None, inputs, self._run_options), strict=True))
+        with self._arithmetic():
+            return dict(zip(self._outputs, self._session.run(None, inputs, self._run_options), strict=True))
 
     def run_on_user_input(self, inputs: Tensors) -> Tensors:
         try:
@@ -54,7 +61,7 @@ class Session:
 
 class OnnxRunner(Session):
     def __init__(self, network: Network, graph: bytes) -> None:
-        super().__init__(graph)
+        super().__init__(graph, flush_denormals=True)
         self._network = network
 
     def prepare(self, shapes: Sequence[Mapping[str, int]]) -> None:
