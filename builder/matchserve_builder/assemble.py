@@ -37,7 +37,7 @@ def assemble(
     force: bool,
     report: Report,
 ) -> Manifest:
-    """`graphs` holds ONNX graphs by role, and the finished files of a user's own programs by name.
+    """`graphs` holds ONNX graphs by role, and by name the finished files of kernels' weights and users' programs.
 
     The repository changes only once everything else has succeeded.
     """
@@ -77,6 +77,8 @@ def _write_networks(
                 (folder / file).write_bytes(graphs[file])
             written[role] = network
             continue
+        if network.kernels:
+            (folder / network.kernels.file).write_bytes(graphs[network.kernels.file])
         content = graphs[role]
         if engine.builds_plans:
             report(f"Building the {role}'s plan")

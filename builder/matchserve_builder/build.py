@@ -8,6 +8,7 @@ from matchserve_builder.engine_choice import Engine
 from matchserve_builder.presets import PRESETS, Preset, Weights, find_preset
 from matchserve_builder.reference import compute_reference
 from matchserve_builder.weights.files import tensors_digest
+from matchserve_server.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
 from matchserve_server.errors import BadInput
 from matchserve_server.manifest import PYTHON_BACKEND, Manifest
 from matchserve_server.repository import require_folder
@@ -22,6 +23,8 @@ def build(
     engine: str = "auto",
     precision: str | None = None,
     backend: str = PYTHON_BACKEND,
+    no_kernels: bool = False,
+    low_memory: bool = False,
     force: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
@@ -38,6 +41,13 @@ def build(
 
     graphs = recipe.graphs(tensors, DTYPES[precision], chosen.builds_plans)
     contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
+    described = {role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()}
+    canvases = recipe.canvases if chosen.builds_plans and "extractor" in graphs else []
+    if recipe.fused and chosen.builds_plans and _wants_kernels(precision, backend, no_kernels, report):
+        for role, fused in recipe.fused.items():
+            described[role], files = networks.fuse(role, described[role], fused(tensors[role]))
+            contents |= files
+        canvases = networks.FUSED_CANVASES if "extractor" in recipe.fused else canvases
     manifest = Manifest(
         name=name,
         preset=preset,
@@ -46,17 +56,19 @@ def build(
         descriptor_width=recipe.descriptor_width,
         defaults=recipe.defaults,
         buckets=networks.BUCKETS,
-        canvases=recipe.canvases if chosen.builds_plans and "extractor" in graphs else [],
+        canvases=canvases,
         engine=chosen.name,
         engine_version=chosen.version,
         precision=precision,
         gpu=chosen.gpu,
-        networks={role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()},
+        networks=described,
         sources=sources,
         check=None,
         fingerprint="",
         weights=None if weights is None else str(weights.absolute()),
         backend=backend,
+        no_kernels=no_kernels,
+        low_memory=low_memory,
     )
     return assemble(
         manifest,
@@ -67,6 +79,19 @@ def build(
         force=force,
         report=report,
     )
+
+
+def _wants_kernels(precision: str, backend: str, refused: bool, report: Report) -> bool:
+    capability = compute_capability()
+    obstacles = {
+        "--no-kernels was given": refused,
+        "they compute in fp16": precision != "fp16",
+        "the stock backend runs plans alone": backend != PYTHON_BACKEND,
+        "they need compute capability 8.0": capability is not None and capability < LOWEST_FUSED_CAPABILITY,
+    }
+    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
+    report(f"Fused kernels: no, because {obstacle}" if obstacle else "Fused kernels: yes")
+    return obstacle is None
 
 
 def _load_weights(preset: str, folder: Path | None) -> Weights:

@@ -51,7 +51,7 @@ def _is_ours(folder: Path) -> bool:
 
 def _binary_files(manifest: Manifest, role: Role) -> list[str]:
     networks = [manifest.networks[network] for network in networks_of(manifest, role)]
-    files = [file for network in networks for file in (network.file, *network.parts)]
+    files = [file for network in networks for file in network.files]
     return [*files, check.FILE_NAME] if files and manifest.engine != ONNX_RUNTIME else files
 
 
@@ -69,8 +69,7 @@ def installed_manifest(repository: Path, name: str) -> Manifest | None:
             if not all(file.is_file() for file in files) or Manifest.read(folder) != manifest:
                 return None
             for network in networks_of(manifest, role):
-                manifest.read_network(folder, network)
-                for file, sha256 in manifest.networks[network].parts.items():
+                for file, sha256 in manifest.networks[network].files.items():
                     read_intact(folder / file, sha256, manifest.rebuild_command)
             if check.FILE_NAME in _binary_files(manifest, role):
                 check.Reference.read(manifest, folder)

@@ -67,6 +67,7 @@ def _reason(description: str) -> str:
 
 
 def build_plan(engine: str, graph: bytes, network: Network, precision: str) -> bytes:
-    limits = [{name: lengths[which] for name, lengths in network.ranges.items()} for which in range(3)]
-    shapes = {spec.name: [list(spec.shape_at(lengths)) for lengths in limits] for spec in network.inputs}
+    planned = network.planned
+    limits = [{name: lengths[which] for name, lengths in planned.ranges.items()} for which in range(3)]
+    shapes = {spec.name: [list(spec.shape_at(lengths)) for lengths in limits] for spec in planned.inputs}
     return ParsedGraph(engine, graph).build(network.file, shapes, {}, precision)

@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repository_option(parser)
     own_models.add_engine_options(parser)
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="default: fp16 for TensorRT, else fp32")
+    parser.add_argument(
+        "--no-kernels", action="store_true", help="let TensorRT run all of each network, without our fused kernels"
+    )
+    parser.add_argument(
+        "--low-memory", action="store_true", help="run one instance of each part, so that the model fits a 4 GB GPU"
+    )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     own_models.add_arguments(parser)
 
@@ -43,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
         engine=options.engine,
         precision=options.precision,
         backend=options.backend,
+        no_kernels=options.no_kernels,
+        low_memory=options.low_memory,
         force=options.force,
         report=report,
     )

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from cuda.bindings import driver, nvrtc
@@ -43,20 +44,79 @@ def compile_source(source: str, definitions: tuple[str, ...], architecture: str)
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _device_attribute(name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(driver.cuDeviceGetAttribute(attribute, checked(driver.cuCtxGetDevice()))))
+
+
+def compute_capability() -> tuple[int, int]:
+    return _device_attribute("COMPUTE_CAPABILITY_MAJOR"), _device_attribute("COMPUTE_CAPABILITY_MINOR")
+
+
+def multiprocessor_count() -> int:
+    return _device_attribute("MULTIPROCESSOR_COUNT")
+
+
 @functools.cache
-def _function(source: str, definitions: tuple[str, ...], name: str, _context: int) -> Any:
-    device, attributes = checked(driver.cuCtxGetDevice()), driver.CUdevice_attribute
-    major = checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
-    minor = checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
-    module = checked(driver.cuModuleLoadData(compile_source(source, definitions, f"sm_{major}{minor}")))
-    return checked(driver.cuModuleGetFunction(module, name.encode()))
+def _module(source: str, definitions: tuple[str, ...], _context: int) -> Any:
+    major, minor = compute_capability()
+    return checked(driver.cuModuleLoadData(compile_source(source, definitions, f"sm_{major}{minor}")))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its first launch in a context compiles it."""
+
+    source: str = field(repr=False)
+    definitions: tuple[str, ...]
+    name: str
+    threads: int = BLOCK_THREADS
+    shared_bytes: int = 0
+
+    def launch(self, grid: Sequence[int], stream: int, *arguments: Any, early: bool = False) -> None:
+        """An argument is an address or an int, a float, or a ctypes value.
+
+        With `early`, a GPU that can will start the kernel while the one before it drains, so it must wait for that.
+        """
+        function = _function(self, int(checked(driver.cuCtxGetCurrent())))
+        values = list(map(_as_ctypes, arguments))
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
+        if early and compute_capability() >= (9, 0):
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
+
+
+@functools.cache
+def _function(kernel: Kernel, context: int) -> Any:
+    module = _module(kernel.source, kernel.definitions, context)
+    function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+    if kernel.shared_bytes:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+    return function
+
+
+def _as_ctypes(argument: Any) -> Any:
+    # A 32-bit parameter reads the low half of a 64-bit value.
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    return ctypes.c_float(argument) if isinstance(argument, float) else argument
+
+
+def clear(address: int, size: int, stream: int) -> None:
+    """`size` is a multiple of 4 bytes."""
+    checked(driver.cuMemsetD32Async(address, 0, size // 4, stream))
 
 
 def launch(
     source: str, definitions: tuple[str, ...], name: str, threads: int, arguments: Sequence[Any], stream: int
 ) -> None:
-    """`arguments` are ctypes values. The first launch of a kernel in a context compiles it."""
-    function = _function(source, definitions, name, int(checked(driver.cuCtxGetCurrent())))
-    addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-    grid, block = (-(-threads // BLOCK_THREADS), 1, 1), (BLOCK_THREADS, 1, 1)
-    checked(driver.cuLaunchKernel(function, *grid, *block, 0, stream, ctypes.addressof(addresses), 0))
+    """At least `threads` threads, along one axis."""
+    Kernel(source, definitions, name).launch([-(-threads // BLOCK_THREADS)], stream, *arguments)

@@ -84,7 +84,7 @@ class Scatter:
         addresses = indices.address, workspace, totals, output, updates.address, fault
         arguments = [geometry, *map(ctypes.c_void_p, addresses)]
         if used := self.workspace_bytes(indices.shape, updates.shape):
-            checked(driver.cuMemsetD32Async(workspace, 0, used // 4, stream))
+            kernels.clear(workspace, used, stream)
             kernels.launch(SOURCE, definitions, "find_winners", geometry.count, arguments[:3], stream)
         kernels.launch(SOURCE, definitions, "apply_updates", elements, arguments, stream)
         if self.reduction == "mean":

@@ -47,7 +47,14 @@ def open_extractor(manifest: Manifest, folder: Path, device: int = 0) -> Extract
         return OwnExtractor(*_open_own(manifest, folder, "extractor", device), manifest.descriptor_width)
     if manifest.detector not in DETECTORS:
         raise Failure(f"{manifest.name} has a detector, {manifest.detector}, from a later matchserve; upgrade it")
-    extractor = DETECTORS[manifest.detector](manifest, lambda: open_runner(manifest, folder, "extractor", device))
+    extractor: Extractor
+    if "extractor" in manifest.networks and manifest.networks["extractor"].kernels:
+        require_engine(manifest)
+        from matchserve_server.fused.superpoint import FusedSuperPoint
+
+        extractor = FusedSuperPoint(manifest, folder, device)
+    else:
+        extractor = DETECTORS[manifest.detector](manifest, lambda: open_runner(manifest, folder, "extractor", device))
     extractor.warm_up()
     return extractor
 
@@ -55,6 +62,12 @@ def open_extractor(manifest: Manifest, folder: Path, device: int = 0) -> Extract
 def open_matcher(manifest: Manifest, folder: Path, device: int = 0) -> Matcher:
     if manifest.networks["matcher"].parts:
         return Matcher(manifest, OwnMatcher(*_open_own(manifest, folder, "matcher", device)))
-    matcher = Matcher(manifest, open_runner(manifest, folder, "matcher", device))
+    if manifest.networks["matcher"].kernels:
+        require_engine(manifest)
+        from matchserve_server.fused.matcher import FusedMatcher
+
+        matcher: Matcher = FusedMatcher(manifest, folder, device)
+    else:
+        matcher = Matcher(manifest, open_runner(manifest, folder, "matcher", device))
     matcher.warm_up()
     return matcher

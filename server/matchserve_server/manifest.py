@@ -37,6 +37,17 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Kernels:
+    """The weights of the fused kernels that run most of a network, and the tensors of the plan that runs the rest."""
+
+    file: str
+    sha256: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    ranges: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
 class Network:
     """An ONNX graph, a TensorRT plan or the program of a user's own model, stored beside the manifest."""
 
@@ -48,6 +59,19 @@ class Network:
     ranges: dict[str, list[int]]
     # The files of a program's stages, and their SHA-256.
     parts: dict[str, str] = field(default_factory=dict)
+    kernels: Kernels | None = None
+
+    @property
+    def planned(self) -> "Network | Kernels":
+        """What describes the tensors of `file`."""
+        return self.kernels or self
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The SHA-256 of each."""
+        return {self.file: self.sha256, **self.parts} | (
+            {self.kernels.file: self.kernels.sha256} if self.kernels else {}
+        )
 
 
 class Built:
@@ -115,12 +139,24 @@ class Manifest(Built):
     # The --weights folder. Only `sources` says which weights it held.
     weights: str | None = None
     backend: str = PYTHON_BACKEND
+    # Whether --no-kernels and --low-memory were given.
+    no_kernels: bool = False
+    low_memory: bool = False
 
     @property
     def command(self) -> list[str]:
         name = [] if self.name == self.preset else ["--name", self.name]
         weights = [] if self.weights is None else ["--weights", self.weights]
-        return ["build", *(self.arguments or [self.preset]), *weights, *name]
+        flags = ["--no-kernels"] * self.no_kernels + ["--low-memory"] * self.low_memory
+        return ["build", *(self.arguments or [self.preset]), *weights, *name, *flags]
+
+    @property
+    def is_fused(self) -> bool:
+        return any(network.kernels for network in self.networks.values())
+
+    @property
+    def computed_by(self) -> str:
+        return super().computed_by + " with fused kernels" * self.is_fused
 
     def read_network(self, folder: Path, role: str) -> bytes:
         network = self.networks[role]
@@ -159,6 +195,9 @@ def read_intact(path: Path, sha256: str, rebuild_command: str) -> bytes:
 
 
 def _network(fields: dict[str, Any]) -> Network:
-    for side in "inputs", "outputs":
-        fields[side] = [TensorSpec(**spec) for spec in fields[side]]
-    return Network(**fields)
+    kernels = fields.pop("kernels", None)
+    return Network(**_with_specs(fields), kernels=None if kernels is None else Kernels(**_with_specs(kernels)))
+
+
+def _with_specs(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {side: [TensorSpec(**spec) for spec in fields[side]] for side in ("inputs", "outputs")}

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from matchserve_server.arrays import Tensors
 from matchserve_server.batching import batch_sizes, run_by_shape
 from matchserve_server.engines import Runner
+from matchserve_server.feature_cache import copied
+from matchserve_server.features import Features
 from matchserve_server.manifest import ONNX_RUNTIME, Manifest
 from matchserve_server.padding import Pair, bucket_for, pad, stack, unpad, unstack
 
@@ -25,6 +27,10 @@ class Matcher:
         self._runner.prepare(
             [{"batch": n, "bucket": bucket} for bucket in self.buckets for n in batch_sizes(self._largest(bucket))]
         )
+
+    def keep(self, features: Features) -> Features:
+        """A copy in the form that is quickest to match again and again."""
+        return copied(features)
 
     def match(self, pairs: Sequence[Pair]) -> list[Tensors]:
         matched = self.match_padded([pad(pair, self._size_for(pair.longest)) for pair in pairs])

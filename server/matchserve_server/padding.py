@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from matchserve_server.arrays import Array, Tensors
@@ -30,13 +31,13 @@ def pad(pair: Pair, size: int) -> Tensors:
     return pad_all([pair], size)
 
 
-def pad_all(pairs: Sequence[Pair], size: int) -> Tensors:
+def pad_all(pairs: Sequence[Pair], size: int, descriptor_type: str = "float32") -> Tensors:
     """Zeros fill each side to `size`, and `counts` tells the matcher where they begin."""
     rows = [(pair.first, pair.second) for pair in pairs]
     padded: Tensors = {
         "keypoints": np.zeros((len(rows), 2, size, 2), np.float32),
         "scores": np.zeros((len(rows), 2, size), np.float32),
-        "descriptors": np.zeros((len(rows), 2, len(pairs[0].first.descriptors), size), np.float32),
+        "descriptors": np.zeros((len(rows), 2, len(pairs[0].first.descriptors), size), descriptor_type),
         "image_sizes": np.array([[side.image_size for side in sides] for sides in rows], np.float32),
         "counts": np.array([[len(side) for side in sides] for sides in rows], np.int32),
         "match_threshold": np.array([[pair.match_threshold] for pair in pairs], np.float32),
@@ -45,8 +46,15 @@ def pad_all(pairs: Sequence[Pair], size: int) -> Tensors:
         for index, side in enumerate(sides):
             padded["keypoints"][row, index, : len(side)] = side.keypoints
             padded["scores"][row, index, : len(side)] = side.scores
-            padded["descriptors"][row, index, :, : len(side)] = side.descriptors
+            padded["descriptors"][row, index, :, : len(side)] = _as_type(side.descriptors, descriptor_type)
     return padded
+
+
+def _as_type(matrix: Array, dtype: str) -> Array:
+    """NumPy 1 rounds to fp16 the same way, but takes ten times as long."""
+    if dtype == "float16" and matrix.size and matrix.dtype == np.float32 and hasattr(cv2, "convertFp16"):
+        return np.asarray(cv2.convertFp16(matrix)).view(np.float16)
+    return matrix
 
 
 def narrowed(padded: Tensors, size: int) -> Tensors:

@@ -17,7 +17,7 @@ from matchserve_server.launch.executable import require_numpy_1
 from matchserve_server.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.steps.base import Request, Step
 from matchserve_server.steps.converted import ConvertedStep
-from matchserve_server.steps.from_features import MatcherStep, PadStep, UnpadStep
+from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep
 from matchserve_server.steps.from_images import ExtractStep, MatchStep
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -25,6 +25,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 STEPS: dict[Role, type[Step[Any]]] = {
     Role.MATCH: MatchStep,
     Role.EXTRACT: ExtractStep,
+    Role.CACHED: CachedStep,
     Role.PAD: PadStep,
     Role.MATCHER: MatcherStep,
     Role.UNPAD: UnpadStep,

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 
 from matchserve_builder import networks
+from matchserve_builder.graphs.fused import Fused
 from matchserve_server.arrays import Tensors
 from matchserve_server.settings import Settings
 
@@ -28,6 +29,8 @@ class Preset:
     load_weights: Callable[[Path | None], Weights] | None = None
     # Digests of the published tensors, by network.
     published: Mapping[str, str] = field(default_factory=dict)
+    # The networks that fused kernels can run in fp16, each made from its weights.
+    fused: Mapping[str, Callable[[Tensors], Fused]] = field(default_factory=dict)
     # Why this model is never built in fp16.
     needs_fp32: str | None = None
     # Width, height and largest batch of each shape that a GPU's images are padded to.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matchserve_builder.families import Graphs, Preset, Weights
 from matchserve_builder.graphs import disk, superpoint
-from matchserve_builder.graphs.lightglue import lightglue_graph
+from matchserve_builder.graphs.lightglue import fused_lightglue, lightglue_graph
 from matchserve_builder.weights import disk as disk_weights
 from matchserve_builder.weights import files, hub
 from matchserve_builder.weights import superpoint as superpoint_weights
@@ -75,6 +75,7 @@ WITH_DISK = Preset(
     descriptor_width=disk.DESCRIPTOR_WIDTH,
     defaults=Settings(max_keypoints=1024, keypoint_threshold=0.0, match_threshold=0.1),
     graphs=_disk_graphs,
+    fused={"matcher": fused_lightglue},
     load_weights=_load_with_disk,
     published={
         "extractor": "46674742eb4bdddee89fd4138513aa1798230a1307a1665072f1acf8eafd57be",
@@ -89,5 +90,6 @@ WITH_SUPERPOINT = Preset(
     descriptor_width=superpoint.DESCRIPTOR_WIDTH,
     defaults=Settings(max_keypoints=1024, keypoint_threshold=0.005, match_threshold=0.1),
     graphs=_superpoint_graphs,
+    fused={"extractor": superpoint.fused_superpoint, "matcher": fused_lightglue},
     load_weights=_load_with_superpoint,
 )

@@ -25,6 +25,7 @@ def _preset(variant: str, revision: str, matcher_digest: str) -> Preset:
         descriptor_width=superpoint.DESCRIPTOR_WIDTH,
         defaults=Settings(max_keypoints=1024, keypoint_threshold=0.005, match_threshold=0.2),
         graphs=_graphs,
+        fused={"extractor": superpoint.fused_superpoint, "matcher": superglue.fused_superglue},
         load_weights=partial(load_superglue, variant, source=source),
         published={"extractor": PUBLISHED_DIGEST, "matcher": matcher_digest},
     )

@@ -1,5 +1,6 @@
 """Linear layers, which can be rearranged and folded together before they enter a graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,15 @@ class Affine:
         """From a linear layer or a one-wide convolution, as PyTorch stores them."""
         matrix, bias = (weights[f"{name}.{part}"].astype(np.float64) for part in ("weight", "bias"))
         return cls(matrix.reshape(len(bias), -1).T, bias)
+
+    @classmethod
+    def side_by_side(cls, layers: Sequence["Affine"]) -> "Affine":
+        return cls(np.hstack([layer.matrix for layer in layers]), np.hstack([layer.bias for layer in layers]))
+
+    def widened(self, outputs: int) -> "Affine":
+        """The added outputs are always 0."""
+        added = 0, outputs - len(self.bias)
+        return Affine(np.pad(self.matrix, [(0, 0), added]), np.pad(self.bias, added))
 
     def scaled(self, factor: float) -> "Affine":
         return Affine(self.matrix * factor, self.bias * factor)

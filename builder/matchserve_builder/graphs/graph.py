@@ -179,16 +179,17 @@ class Graph:
         )
         return outputs
 
-    def model(self) -> onnx.ModelProto:
-        """The graph without the nodes that no output depends on."""
+    def model(self, *, prune_inputs: bool = False) -> onnx.ModelProto:
+        """The graph without the nodes that no output depends on, and with `prune_inputs` without such inputs."""
         needed, nodes = {output.name for output in self._graph.output}, []
         for node in reversed(self._graph.node):
             if needed.intersection(node.output):
                 needed.update(node.input)
                 nodes.append(node)
         constants = [constant for constant in self._graph.initializer if constant.name in needed]
+        inputs = [tensor for tensor in self._graph.input if tensor.name in needed or not prune_inputs]
         return helper.make_model(
-            helper.make_graph(nodes[::-1], self._graph.name, self._graph.input, self._graph.output, constants),
+            helper.make_graph(nodes[::-1], self._graph.name, inputs, self._graph.output, constants),
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=IR_VERSION,
             producer_name="matchserve",

@@ -10,14 +10,16 @@ import numpy as np
 import onnx
 
 from matchserve_builder.graphs.affine import Affine
+from matchserve_builder.graphs.fused import Fused, attention_inputs, stacked
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_builder.graphs.matching import NEVER, PaddedPair
-from matchserve_server.arrays import Tensors
+from matchserve_server.arrays import Array, Tensors
 
 WIDTH = 256
 HEADS = 4
 HEAD_WIDTH = WIDTH // HEADS
 LAYERS = 9
+ASSIGNMENT = f"log_assignment.{LAYERS - 1}"
 LAYER_NORM_EPSILON = 1e-5
 # Position turns channels 2i and 2i + 1 of a head together. This lists the even ones first, so that a slice parts them.
 CHANNELS_IN_HALVES = np.arange(WIDTH).reshape(HEADS, HEAD_WIDTH // 2, 2).transpose(0, 2, 1).ravel()
@@ -25,11 +27,9 @@ CHANNELS_IN_HALVES = np.arange(WIDTH).reshape(HEADS, HEAD_WIDTH // 2, 2).transpo
 
 def lightglue_graph(weights: Tensors, precision: str) -> onnx.ModelProto:
     graph = Graph("lightglue")
-    projection = Affine.linear(weights, "input_proj") if "input_proj.weight" in weights else None
-    pair = PaddedPair(graph, len(projection.matrix) if projection else WIDTH)
+    pair, x = _embed(graph, weights, "float32")
     bucket = pair.scores.size(2)
-    x = pair.descriptors.transpose(0, 1, 3, 2)
-    x = (projection(x) if projection else x).cast(precision).reshape(-1, bucket, WIDTH)
+    x = x.cast(precision).reshape(-1, bucket, WIDTH)
 
     def partner(tokens: Value) -> Value:
         return tokens.reshape(-1, 2, bucket, WIDTH).take(1, [1, 0]).reshape(-1, bucket, WIDTH)
@@ -38,29 +38,83 @@ def lightglue_graph(weights: Tensors, precision: str) -> onnx.ModelProto:
     own_mask, other_mask = pair.attention_masks(precision)
     for layer in range(LAYERS):
         name = f"self_attn.{layer}"
-        # The published projection interleaves query, key and value, channel by channel.
-        fused = Affine.linear(weights, f"{name}.Wqkv")
-        query, key = (fused.outputs(3 * CHANNELS_IN_HALVES + part).scaled(HEAD_WIDTH**-0.25) for part in (0, 1))
-        value = fused.outputs(3 * np.arange(WIDTH) + 2)
+        query, key, value = _own_projections(weights, name, CHANNELS_IN_HALVES)
         message = _attend(turn(_heads(query(x))), turn(_heads(key(x))), _heads(value(x)), own_mask)
-        x = x + _update(x, message, weights, name, "out_proj")
+        x = x + _update(x, message, weights, name)
 
         name = f"cross_attn.{layer}"
-        keys = Affine.linear(weights, f"{name}.to_qk").scaled(HEAD_WIDTH**-0.25)(x)
-        values = Affine.linear(weights, f"{name}.to_v")(x)
+        keys, values = (projection(x) for projection in _cross_projections(weights, name))
         message = _attend(_heads(keys), _heads(partner(keys)), _heads(partner(values)), other_mask)
-        x = x + _update(x, message, weights, name, "to_out")
+        x = x + _update(x, message, weights, name)
 
-    _assign(pair, x.cast(np.float32).reshape(-1, 2, bucket, WIDTH), weights, f"log_assignment.{LAYERS - 1}")
+    _assign(pair, x.cast(np.float32).reshape(-1, 2, bucket, WIDTH), weights)
     return graph.model()
 
 
-def _rotary_encoding(pair: PaddedPair, weights: Tensors, bucket: Value, precision: str) -> Callable[[Value], Value]:
-    """The angles are fp32 at any precision: fp16 cannot tell neighbouring pixels of a large image apart."""
+def fused_lightglue(weights: Tensors) -> Fused:
+    graph = Graph("lightglue_embedding")
+    pair, tokens = _embed(graph, weights, "float16")
+    graph.output("tokens", tokens, ["batch", 2, "bucket", WIDTH])
+    # A cosine is the sine of a quarter turn more.
+    angles = _angles(pair, np.repeat(weights["posenc.Wr.weight"].T, 2, axis=1)) + np.resize([np.pi / 2, 0], HEAD_WIDTH)
+    graph.output("turns", angles.op("Sin"), ["batch", 2, "bucket", HEAD_WIDTH])
+
+    names, projections = [], []
+    for layer in range(LAYERS):
+        names += [f"self_attn.{layer}", f"cross_attn.{layer}"]
+        key, value = _cross_projections(weights, names[-1])
+        projections.append(attention_inputs(*_own_projections(weights, names[-2], np.arange(WIDTH))))
+        projections.append(attention_inputs(key, key, value))
+    last = [_final_projection(weights), Affine.linear(weights, f"{ASSIGNMENT}.matchability")]
+    projections.append(Affine.side_by_side(last).widened(3 * WIDTH))
+    hidden, outputs = zip(*(_perceptron(weights, name) for name in names), strict=True)
+    norms = np.array([_norm(weights, name) for name in names], np.float32)
+    layers = stacked({"projections": projections, "hidden": hidden, "outputs": outputs})
+    return Fused(graph.model(prune_inputs=True), layers | {"norms": norms})
+
+
+def _embed(graph: Graph, weights: Tensors, descriptor_type: str) -> tuple[PaddedPair, Value]:
+    projection = Affine.linear(weights, "input_proj") if "input_proj.weight" in weights else None
+    pair = PaddedPair(graph, len(projection.matrix) if projection else WIDTH, descriptor_type)
+    x = pair.descriptors.cast(np.float32).transpose(0, 1, 3, 2)
+    return pair, projection(x) if projection else x
+
+
+def _own_projections(weights: Tensors, name: str, channels: Array) -> tuple[Affine, Affine, Affine]:
+    # The published projection interleaves query, key and value, channel by channel.
+    joined = Affine.linear(weights, f"{name}.Wqkv")
+    query, key = (joined.outputs(3 * channels + part).scaled(HEAD_WIDTH**-0.25) for part in (0, 1))
+    return query, key, joined.outputs(3 * np.arange(WIDTH) + 2)
+
+
+def _cross_projections(weights: Tensors, name: str) -> tuple[Affine, Affine]:
+    """The first gives both queries and keys."""
+    return Affine.linear(weights, f"{name}.to_qk").scaled(HEAD_WIDTH**-0.25), Affine.linear(weights, f"{name}.to_v")
+
+
+def _perceptron(weights: Tensors, name: str) -> tuple[Affine, Affine]:
+    # Nothing non-linear lies between the merge of the heads and the perceptron, so one product does both.
+    merge = Affine.linear(weights, f"{name}.out_proj" if name.startswith("self") else f"{name}.to_out")
+    return Affine.linear(weights, f"{name}.ffn.0").with_last_inputs_from(merge), Affine.linear(weights, f"{name}.ffn.3")
+
+
+def _norm(weights: Tensors, name: str) -> tuple[Array, Array]:
+    return weights[f"{name}.ffn.1.weight"], weights[f"{name}.ffn.1.bias"]
+
+
+def _final_projection(weights: Tensors) -> Affine:
+    return Affine.linear(weights, f"{ASSIGNMENT}.final_proj").scaled(WIDTH**-0.25)
+
+
+def _angles(pair: PaddedPair, rates: Array) -> Value:
+    """In fp32 at any precision: fp16 cannot tell neighbouring pixels of a large image apart."""
     half_sizes = pair.image_sizes.unsqueeze(2) * 0.5
     points = (pair.keypoints - half_sizes) / half_sizes.max(3, keep=True)
-    per_x, per_y = np.tile(weights["posenc.Wr.weight"].T, 2)
-    angles = (points.slice(3, 0, 1) * per_x + points.slice(3, 1, 2) * per_y).reshape(-1, bucket, 1, HEAD_WIDTH)
+    return points.slice(3, 0, 1) * rates[0] + points.slice(3, 1, 2) * rates[1]
+
+
+def _rotary_encoding(pair: PaddedPair, weights: Tensors, bucket: Value, precision: str) -> Callable[[Value], Value]:
+    angles = _angles(pair, np.tile(weights["posenc.Wr.weight"].T, 2)).reshape(-1, bucket, 1, HEAD_WIDTH)
     half = HEAD_WIDTH // 2
     cosines, sines = angles.op("Cos").cast(precision), (angles.op("Sin") * np.repeat([-1, 1], half)).cast(precision)
     return lambda heads: heads * cosines + heads.slice(3, half, HEAD_WIDTH).concat(3, heads.slice(3, 0, half)) * sines
@@ -76,24 +130,22 @@ def _attend(queries: Value, keys: Value, values: Value, mask: Value) -> Value:
     return message.transpose(0, 2, 1, 3).reshape(0, 0, WIDTH)
 
 
-def _update(x: Value, message: Value, weights: Tensors, name: str, merge_name: str) -> Value:
-    # Nothing non-linear lies between the merge of the heads and the perceptron, so one product does both.
-    merge, first = Affine.linear(weights, f"{name}.{merge_name}"), Affine.linear(weights, f"{name}.ffn.0")
-    hidden = first.with_last_inputs_from(merge)(x.concat(2, message)).cast(np.float32)
-    gain, shift = weights[f"{name}.ffn.1.weight"], weights[f"{name}.ffn.1.bias"]
-    hidden = hidden.op("LayerNormalization", gain, shift, axis=-1, epsilon=LAYER_NORM_EPSILON)
+def _update(x: Value, message: Value, weights: Tensors, name: str) -> Value:
+    first, last = _perceptron(weights, name)
+    hidden = first(x.concat(2, message)).cast(np.float32)
+    hidden = hidden.op("LayerNormalization", *_norm(weights, name), axis=-1, epsilon=LAYER_NORM_EPSILON)
     gelu = hidden * ((hidden / np.sqrt(2)).op("Erf") + 1) * 0.5
-    return Affine.linear(weights, f"{name}.ffn.3")(gelu.cast(x.dtype))
+    return last(gelu.cast(x.dtype))
 
 
-def _assign(pair: PaddedPair, x: Value, weights: Tensors, name: str) -> None:
+def _assign(pair: PaddedPair, x: Value, weights: Tensors) -> None:
     """A pair scores the softmax of its row, times that of its column, times how matchable each of its ends is."""
-    projected = Affine.linear(weights, f"{name}.final_proj").scaled(WIDTH**-0.25)(x)
+    projected = _final_projection(weights)(x)
     similarity = projected.take(1, 0) @ projected.take(1, 1).transpose(0, 2, 1)
     present0, present1 = pair.present.take(1, 0).unsqueeze(2), pair.present.take(1, 1).unsqueeze(1)
     similarity = similarity.where(present0 & present1, NEVER)
 
-    logits = (x * weights[f"{name}.matchability.weight"]).sum(3) + weights[f"{name}.matchability.bias"]
+    logits = (x * weights[f"{ASSIGNMENT}.matchability.weight"]).sum(3) + weights[f"{ASSIGNMENT}.matchability.bias"]
     log_matchable = logits.op("Min", 0) - (logits.op("Abs").op("Neg").op("Exp") + 1).op("Log")
     # Padding's own sums are of nothing, and would cancel its mask.
     log_rows = (log_matchable.take(1, 0).unsqueeze(2) - _log_sum_exp(similarity, 2)).where(present0, 0)

@@ -11,11 +11,11 @@ NEVER = -1e30
 class PaddedPair:
     """Declares a matcher's inputs on a graph, and turns each keypoint's best partner into its outputs."""
 
-    def __init__(self, graph: Graph, descriptor_width: int) -> None:
+    def __init__(self, graph: Graph, descriptor_width: int, descriptor_type: str = "float32") -> None:
         self._graph = graph
         self.keypoints = graph.input("keypoints", np.float32, ["batch", 2, "bucket", 2])
         self.scores = graph.input("scores", np.float32, ["batch", 2, "bucket"])
-        self.descriptors = graph.input("descriptors", np.float32, ["batch", 2, descriptor_width, "bucket"])
+        self.descriptors = graph.input("descriptors", descriptor_type, ["batch", 2, descriptor_width, "bucket"])
         self.image_sizes = graph.input("image_sizes", np.float32, ["batch", 2, 2])
         true_counts = graph.input("counts", np.int32, ["batch", 2])
         self._threshold = graph.input("match_threshold", np.float32, ["batch", 1])

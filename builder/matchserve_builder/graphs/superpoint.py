@@ -15,8 +15,9 @@ import numpy as np
 import onnx
 
 from matchserve_builder.graphs import peaks
+from matchserve_builder.graphs.fused import Fused
 from matchserve_builder.graphs.graph import Graph, Value
-from matchserve_server.arrays import Tensors
+from matchserve_server.arrays import Array, Tensors
 from matchserve_server.extractors.tiles import CELL
 from matchserve_server.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 
@@ -38,10 +39,9 @@ def superpoint_graph(
     extent = graph.input("extent", np.int32, ["batch", 2])
     slots = graph.input("slots", np.int32, ["count"])
 
-    logits, descriptor_map = _convolutions(tile.cast(precision).unsqueeze(1), weights, extent if padded else None)
-    # Neighbouring scores often differ by less than fp16 resolves, so ranking is done in fp32.
-    cells = logits.cast(np.float32).op("Softmax", axis=1).slice(1, 0, CELL * CELL)
-    heat = cells.op("DepthToSpace", blocksize=CELL)
+    bounds = extent if padded else None
+    pixels = _cleared(tile.cast(precision).unsqueeze(1) * (1 / 256), bounds, 1)
+    heat, descriptor_map = _maps(_stage(_stage(pixels, weights, 1, bounds), weights, 2, bounds), weights, bounds)
     heat = _suppress_neighbours(heat, _within(heat, extent / CELL * CELL), nms_radius)
     points, scores = _best_points(heat, window, slots.size(0))
     corner, image_size = (placement.slice(1, start, start + 2).unsqueeze(1) for start in (0, 2))
@@ -54,29 +54,59 @@ def superpoint_graph(
     return graph.model()
 
 
+def fused_superpoint(weights: Tensors, precision: str = "float16") -> Fused:
+    graph = Graph("superpoint_maps")
+    stem = graph.input("stem", precision, ["batch", "height_4", "width_4", len(weights["conv2b.bias"])])
+    heat, descriptor_map = _maps(stem.transpose(0, 3, 1, 2), weights, graph.input("extent", np.int32, ["batch", 2]))
+    graph.output("heat", heat.squeeze(1), ["batch", "height", "width"])
+    cells: list[int | str] = ["batch", "height_8", "width_8", DESCRIPTOR_WIDTH]
+    graph.output("descriptor_map", descriptor_map.transpose(0, 2, 3, 1), cells)
+    layers: Tensors = {}
+    for name in "conv1a", "conv1b", "conv2a", "conv2b":
+        layers[name] = _kernel(weights, name).astype(np.float16)
+        layers[f"{name}_bias"] = weights[f"{name}.bias"].astype(np.float32)
+    return Fused(graph.model(), layers)
+
+
 def _within(image: Value, size: Value) -> Value:
     """Which pixels of a (batch, channels, height, width) tensor lie inside each entry's (width, height)."""
     columns, rows = image.positions(3) < size.slice(1, 0, 1), image.positions(2) < size.slice(1, 1, 2)
     return columns.unsqueeze(1, 2) & rows.unsqueeze(1, 3)
 
 
-def _convolutions(pixels: Value, weights: Tensors, extent: Value | None) -> tuple[Value, Value]:
-    def clear_padding(x: Value, stride: int) -> Value:
-        return x if extent is None else x * _within(x, extent / stride).cast(x.dtype)
+def _cleared(x: Value, extent: Value | None, stride: int) -> Value:
+    return x if extent is None else x * _within(x, extent / stride).cast(x.dtype)
 
-    def convolve(x: Value, name: str, gain: float = 1.0) -> Value:
-        kernel = weights[f"{name}.weight"].astype(np.float64) * gain
-        return x.op("Conv", kernel, weights[f"{name}.bias"], pads=[kernel.shape[-1] // 2] * 4)
 
+def _kernel(weights: Tensors, name: str) -> Array:
     # n / 256 is exact in fp16 and n / 255 is not; the first kernel makes up the difference.
-    x = convolve(clear_padding(pixels * (1 / 256), 1), "conv1a", 256 / 255).op("Relu")
-    x = convolve(clear_padding(x, 1), "conv1b").op("Relu")
-    for stage, stride in ((2, 2), (3, 4), (4, 8)):
-        x = x.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
-        for half in "ab":
-            x = convolve(clear_padding(x, stride), f"conv{stage}{half}").op("Relu")
-    x = clear_padding(x, CELL)
-    return convolve(convolve(x, "convPa").op("Relu"), "convPb"), convolve(convolve(x, "convDa").op("Relu"), "convDb")
+    return weights[f"{name}.weight"].astype(np.float64) * (256 / 255 if name == "conv1a" else 1)
+
+
+def _convolve(x: Value, weights: Tensors, name: str) -> Value:
+    kernel = _kernel(weights, name)
+    return x.op("Conv", kernel, weights[f"{name}.bias"], pads=[kernel.shape[-1] // 2] * 4)
+
+
+def _stage(x: Value, weights: Tensors, stage: int, extent: Value | None) -> Value:
+    """Two convolutions, and pooling after all but the last. It takes and gives a cleared tensor."""
+    stride = 2 ** (stage - 1)
+    x = _cleared(_convolve(x, weights, f"conv{stage}a").op("Relu"), extent, stride)
+    x = _convolve(x, weights, f"conv{stage}b").op("Relu")
+    if stride == CELL:
+        return _cleared(x, extent, stride)
+    return _cleared(x.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2]), extent, 2 * stride)
+
+
+def _maps(stem: Value, weights: Tensors, extent: Value | None) -> tuple[Value, Value]:
+    """A score for each pixel and a descriptor for each cell, from what the first two stages give."""
+    x = _stage(_stage(stem, weights, 3, extent), weights, 4, extent)
+    logits, descriptor_map = (
+        _convolve(_convolve(x, weights, f"conv{head}a").op("Relu"), weights, f"conv{head}b") for head in "PD"
+    )
+    # Neighbouring scores often differ by less than fp16 resolves, so ranking is done in fp32.
+    cells = logits.cast(np.float32).op("Softmax", axis=1).slice(1, 0, CELL * CELL)
+    return cells.op("DepthToSpace", blocksize=CELL), descriptor_map
 
 
 def _suppress_neighbours(heat: Value, real: Value, radius: int) -> Value:

@@ -20,16 +20,25 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def _release_with(owner: object, release: Callable[[Any], object], handle: Any) -> None:
+def _release_with(owner: object, release: Callable[..., object], *handles: Any) -> None:
     # At exit the driver frees everything, and may already be gone.
-    weakref.finalize(owner, release, handle).atexit = False
+    weakref.finalize(owner, release, *handles).atexit = False
 
 
 def use_device(index: int) -> None:
     """Make the device's primary context, which TensorRT also uses, this thread's."""
     _checked(driver.cuInit(0))
-    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
-    _checked(driver.cuCtxSetCurrent(context))
+    device = _checked(driver.cuDeviceGet(index))
+    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
+
+
+def tune_memory() -> None:
+    # A stack is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more.
+    _checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 16))
+    # By default the pool hands its free memory back to the system at every wait.
+    pool = _checked(driver.cuDeviceGetDefaultMemPool(_checked(driver.cuCtxGetDevice())))
+    threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    _checked(driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(2**64 - 1)))
 
 
 def driver_version() -> int:
@@ -43,8 +52,17 @@ class DeviceMemory:
         _release_with(self, driver.cuMemFree, self.address)
 
 
+class PooledMemory:
+    """Cheap to make and to drop, in the order of a stream."""
+
+    def __init__(self, size: int, stream: Any) -> None:
+        self.address = int(_checked(driver.cuMemAllocAsync(max(size, 1), stream)))
+        _release_with(self, driver.cuMemFreeAsync, self.address, stream)
+
+
 class PinnedMemory:
     def __init__(self, size: int) -> None:
+        self.size = size
         self.address = int(_checked(driver.cuMemHostAlloc(max(size, 1), 0)))
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * max(size, 1)).from_address(self.address))
         _release_with(self, driver.cuMemFreeHost, self.address)
@@ -63,6 +81,9 @@ class Stream:
         self._stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.handle = int(self._stream)
         _release_with(self, driver.cuStreamDestroy, self._stream)
+
+    def allocate(self, size: int) -> PooledMemory:
+        return PooledMemory(size, self._stream)
 
     def upload(self, device_address: int, host_address: int, size: int) -> None:
         if size:

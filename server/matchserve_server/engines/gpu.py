@@ -2,16 +2,29 @@
 
 import ctypes
 
+# That of Ampere, which brought the instructions that the fused kernels are written in.
+LOWEST_FUSED_CAPABILITY = (8, 0)
 
-def gpu_name(index: int = 0) -> str | None:
+
+def _device(index: int) -> tuple[ctypes.CDLL, ctypes.c_int] | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index):
+    device = ctypes.c_int()
+    return None if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index) else (driver, device)
+
+
+def gpu_name(index: int = 0) -> str | None:
+    found, name = _device(index), ctypes.create_string_buffer(256)
+    return None if not found or found[0].cuDeviceGetName(name, len(name), found[1]) else name.value.decode()
+
+
+def compute_capability(index: int = 0) -> tuple[int, int] | None:
+    found, major, minor = _device(index), ctypes.c_int(), ctypes.c_int()
+    if not found or found[0].cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), found[1]):
         return None
-    return None if driver.cuDeviceGetName(name, len(name), device) else name.value.decode()
+    return major.value, minor.value
 
 
 def cuda_version() -> str | None:

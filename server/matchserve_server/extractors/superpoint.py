@@ -4,6 +4,7 @@ An image too large for one pass is cut into tiles. On a GPU each tile is padded 
 TensorRT for RTX spends two seconds compiling for every shape that it has not seen. Neither changes the keypoints.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, product
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matchserve_server.arrays import Array
+from matchserve_server.arrays import Array, Tensors
 from matchserve_server.batching import batch_sizes, run_by_shape
 from matchserve_server.engines import Runner
 from matchserve_server.extractors.tiles import SMALLEST_SIDE, Span, spans
@@ -32,18 +33,52 @@ class Canvas(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     image: Array
+    settings: Settings
     x: Span
     y: Span
     canvas: Canvas
-    slots: int
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.image.shape[1], self.image.shape[0]
+
+
+def place(tiles: Sequence[Tile], inputs: Tensors) -> None:
+    """Fill in the network's inputs. It reads nothing of `tile` beyond each extent."""
+    for row, tile in enumerate(tiles):
+        x, y = tile.x, tile.y
+        inputs["tile"][row, : y.length, : x.length] = tile.image[y.start : y.stop, x.start : x.stop]
+        left, top = x.keep_start - x.start, y.keep_start - y.start
+        inputs["window"][row] = left, top, x.keep_stop - x.start, y.keep_stop - y.start
+        inputs["placement"][row] = x.start, y.start, *tile.image_size
+        inputs["extent"][row] = x.length, y.length
+
+
+@functools.lru_cache(256)
+def _cut(width: int, height: int, canvases: tuple[Canvas, ...]) -> list[tuple[Span, Span, Canvas]]:
+    if not canvases:
+        grid = product(spans(width, LONGEST_UNPADDED_SIDE), spans(height, LONGEST_UNPADDED_SIDE))
+        return [(x, y, Canvas(x.length, y.length, 1)) for x, y in grid]
+
+    def cost(canvas: Canvas) -> int:
+        return len(spans(width, canvas.width)) * canvas.width * len(spans(height, canvas.height)) * canvas.height
+
+    canvas = min(canvases, key=cost)
+    return [(x, y, canvas) for x, y in product(spans(width, canvas.width), spans(height, canvas.height))]
+
+
+def is_blank(image: Array) -> bool:
+    """A network answers a blank image with points near its edges, which would match any other blank image's."""
+    # The first row settles it for nearly every photo.
+    return bool((image[0] == image[0, 0]).all() and (image == image[0]).all())
 
 
 class SuperPoint:
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
         self._runner = runner
-        self._canvases = [Canvas(*canvas) for canvas in manifest.canvases]
+        self._canvases = tuple(Canvas(*canvas) for canvas in manifest.canvases)
         self._descriptor_width = manifest.descriptor_width
 
     def warm_up(self) -> None:
@@ -56,11 +91,11 @@ class SuperPoint:
         )
 
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
-        tiles = [self._cut(image, bucket_for(settings.max_keypoints, SLOT_COUNTS)) for image, settings in images]
+        tiles = [self._tiles(image, settings) for image, settings in images]
         found = iter(
             run_by_shape(
                 [tile for own in tiles for tile in own],
-                shape_of=lambda tile: (tile.canvas, tile.slots),
+                shape_of=lambda tile: (tile.canvas, self._slots_for(tile.settings)),
                 largest_batch=lambda shape: shape[0].largest_batch,
                 run=lambda shape, batch: self._run(*shape, batch),
             )
@@ -70,40 +105,25 @@ class SuperPoint:
             for own, (image, settings) in zip(tiles, images, strict=True)
         ]
 
-    def _cut(self, image: Array, slots: int) -> list[_Tile]:
+    def _slots_for(self, settings: Settings) -> int:
+        return bucket_for(settings.max_keypoints, SLOT_COUNTS)
+
+    def _tiles(self, image: Array, settings: Settings) -> list[Tile]:
         height, width = image.shape
-        # The network answers a blank image with points near its edges, which would match any other blank image's.
-        if min(width, height) < SMALLEST_SIDE or image.min() == image.max():
+        if min(width, height) < SMALLEST_SIDE or is_blank(image):
             return []
-        if not self._canvases:
-            grid = product(spans(width, LONGEST_UNPADDED_SIDE), spans(height, LONGEST_UNPADDED_SIDE))
-            return [_Tile(image, x, y, Canvas(x.length, y.length, 1), slots) for x, y in grid]
+        return [Tile(image, settings, *part) for part in _cut(width, height, self._canvases)]
 
-        def cost(canvas: Canvas) -> int:
-            return len(spans(width, canvas.width)) * canvas.width * len(spans(height, canvas.height)) * canvas.height
-
-        canvas = min(self._canvases, key=cost)
-        grid = product(spans(width, canvas.width), spans(height, canvas.height))
-        return [_Tile(image, x, y, canvas, slots) for x, y in grid]
-
-    def _run(self, canvas: Canvas, slots: int, tiles: list[_Tile]) -> list[Features]:
-        pixels = np.zeros((len(tiles), canvas.height, canvas.width), np.uint8)
-        for target, tile in zip(pixels, tiles, strict=True):
-            target[: tile.y.length, : tile.x.length] = tile.image[
-                tile.y.start : tile.y.stop, tile.x.start : tile.x.stop
-            ]
-        sizes = [(tile.image.shape[1], tile.image.shape[0]) for tile in tiles]
-        corners = np.array([(tile.x.start, tile.y.start) for tile in tiles], np.int32)
-        kept = [(tile.x.keep_start, tile.y.keep_start, tile.x.keep_stop, tile.y.keep_stop) for tile in tiles]
-        found = self._runner.run(
-            {
-                "tile": pixels,
-                "window": np.array(kept, np.int32) - np.tile(corners, 2),
-                "placement": np.hstack([corners, np.array(sizes, np.int32)]),
-                "extent": np.array([(tile.x.length, tile.y.length) for tile in tiles], np.int32),
-                "slots": np.zeros(slots, np.int32),
-            }
-        )
+    def _run(self, canvas: Canvas, slots: int, tiles: list[Tile]) -> list[Features]:
+        inputs = {
+            "tile": np.zeros((len(tiles), canvas.height, canvas.width), np.uint8),
+            "window": np.zeros((len(tiles), 4), np.int32),
+            "placement": np.zeros((len(tiles), 4), np.int32),
+            "extent": np.zeros((len(tiles), 2), np.int32),
+            "slots": np.zeros(slots, np.int32),
+        }
+        place(tiles, inputs)
+        found, sizes = self._runner.run(inputs), [tile.image_size for tile in tiles]
         return list(map(Features, found["keypoints"], found["scores"], found["descriptors"], sizes))
 
     def _best(self, parts: list[Features], image: Array, settings: Settings) -> Features:

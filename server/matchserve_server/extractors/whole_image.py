@@ -20,7 +20,7 @@ from matchserve_server.arrays import Array
 from matchserve_server.batching import batch_sizes, run_by_shape
 from matchserve_server.engines import Runner
 from matchserve_server.errors import BadInput
-from matchserve_server.extractors.superpoint import SLOT_COUNTS, Canvas
+from matchserve_server.extractors.superpoint import SLOT_COUNTS, Canvas, is_blank
 from matchserve_server.features import Features
 from matchserve_server.manifest import Manifest
 from matchserve_server.padding import bucket_for
@@ -53,19 +53,18 @@ class WholeImage:
         )
 
     def extract(self, images: Sequence[_Job]) -> list[Features]:
-        # The network answers a blank image with points near its edges, which would match any other blank image's.
-        blank = [_is_blank(image) for image, _ in images]
+        blank = [is_blank(image) for image, _ in images]
         found = iter(
             run_by_shape(
-                [job for job, is_blank in zip(images, blank, strict=True) if not is_blank],
+                [job for job, skipped in zip(images, blank, strict=True) if not skipped],
                 shape_of=lambda job: (self._canvas_for(job[0]), bucket_for(job[1].max_keypoints, SLOT_COUNTS)),
                 largest_batch=lambda shape: shape[0].largest_batch,
                 run=lambda shape, batch: self._run(*shape, batch),
             )
         )
         return [
-            Features.none(self._manifest.descriptor_width, _size(image)) if is_blank else next(found)
-            for (image, _), is_blank in zip(images, blank, strict=True)
+            Features.none(self._manifest.descriptor_width, _size(image)) if skipped else next(found)
+            for (image, _), skipped in zip(images, blank, strict=True)
         ]
 
     def _canvas_for(self, image: Array) -> Canvas:
@@ -99,8 +98,3 @@ class WholeImage:
 
 def _size(image: Array) -> tuple[int, int]:
     return image.shape[1], image.shape[0]
-
-
-def _is_blank(image: Array) -> bool:
-    """The first row settles it for nearly every photo."""
-    return bool((image[0] == image[0, 0]).all() and (image == image[0]).all())

@@ -67,7 +67,7 @@ class ExtractStep(_ImageStep):
         return [
             {
                 **_in_image(view, features, ""),
-                "descriptors": features.descriptors[None],
+                "descriptors": np.asarray(features.descriptors)[None],
                 "view_size": np.array([features.image_size], np.int32),
                 "view_to_image": view.to_image[None],
                 "computed_by": self.computed_by,

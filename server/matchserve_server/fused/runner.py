@@ -1,0 +1,31 @@
+"""What the fused extractor and matcher share."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from matchserve_server.arrays import Array
+from matchserve_server.engines import cuda
+from matchserve_server.engines.tensorrt import TensorRtRunner
+from matchserve_server.manifest import Manifest, read_intact
+
+
+class FusedRunner(TensorRtRunner):
+    def __init__(self, manifest: Manifest, role: str, folder: Path, device: int) -> None:
+        super().__init__(manifest, role, manifest.read_network(folder, role), device)
+        cuda.tune_memory()
+        stored = manifest.networks[role].kernels
+        assert stored
+        self._held: list[cuda.DeviceMemory] = []
+        self.load(safetensors.numpy.load(read_intact(folder / stored.file, stored.sha256, manifest.rebuild_command)))
+
+    def load(self, weights: dict[str, Array]) -> None:
+        raise NotImplementedError
+
+    def hold(self, array: Array) -> int:
+        """The address of a copy that lasts as long as the runner."""
+        array = np.ascontiguousarray(array)
+        self._held.append(cuda.DeviceMemory(array.nbytes))
+        self.stream.upload(self._held[-1].address, array.ctypes.data, array.nbytes)
+        return self._held[-1].address
