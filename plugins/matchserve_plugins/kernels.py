@@ -28,7 +28,8 @@ def compile_source(source: str, definitions: tuple[str, ...], architecture: str)
     except RuntimeError as error:
         raise PluginError(f"NVRTC cannot be loaded ({error}); run `pip install nvidia-cuda-nvrtc`") from error
     try:
-        options = [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{one}" for one in definitions)]
+        options = [f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"]
+        options += [f"-D{one}" for one in definitions]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if int(status) != 0:
             log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))

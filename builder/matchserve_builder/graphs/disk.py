@@ -57,6 +57,8 @@ class _Frame:
 
     size: Value
     padded: bool
+    # The side of a cell at this level. Every tensor is whole cells.
+    cell: int
 
     def _along(self, x: Value, axis: int, edge: float = 1) -> Value:
         """A factor for each row (axis 2) or column (axis 3): 1 in the frame, `edge` next to padding, and 0 there."""
@@ -71,9 +73,11 @@ class _Frame:
         return x * (self._along(x, 2) * self._along(x, 3)) if self.padded else x
 
     def mean(self, x: Value) -> Value:
-        """Of a cleared tensor. Columns first, which keeps sums short and gives a GPU many to do at once."""
+        """Of a cleared tensor. Cells first, because TensorRT pools ten times as fast as it sums."""
+        if self.cell > 1:
+            x = x.op("AveragePool", kernel_shape=[self.cell] * 2, strides=[self.cell] * 2)
         width, height = (self.size.slice(1, side, side + 1).cast(np.float32).unsqueeze(2, 3) for side in (0, 1))
-        return (x.sum(2, keep=True) / height).sum(3, keep=True) / width
+        return x.sum(2, keep=True).sum(3, keep=True) * self.cell**2 / (height * width)
 
     def centred(self, x: Value) -> Value:
         x = x.cast(np.float32)
@@ -95,7 +99,7 @@ class _Frame:
 
 def _all_but_last_layer(pixels: Value, weights: Tensors, frame_size: Value, padded: bool) -> Value:
     precision = pixels.dtype
-    frames = [_Frame(frame_size / 2**level, padded) for level in range(len(DOWN_WIDTHS))]
+    frames = [_Frame(frame_size / 2**level, padded, CELL >> level) for level in range(len(DOWN_WIDTHS))]
 
     def convolve(x: Value, name: str, gain: float = 1.0) -> Value:
         # No bias: the next normalisation would subtract it, and until then it would use up fp16's digits.
@@ -146,8 +150,9 @@ def _strict_maxima(heat: Value, extent: Value) -> Value:
 
     def highest_beside(x: Value, axis: int) -> Value:
         padded = x.surround([NMS_RADIUS * (axis == other) for other in range(4)], 0)
-        first, *rest = (_shifted(padded, x, axis, at) for at in range(2 * NMS_RADIUS + 1) if at != NMS_RADIUS)
-        return first.op("Max", *rest)
+        # With shifts alone, TensorRT would sum the heat map again for each place in the window.
+        runs = padded.op("MaxPool", kernel_shape=[NMS_RADIUS if axis == other else 1 for other in (2, 3)])
+        return _shifted(runs, x, axis, 0).op("Max", _shifted(runs, x, axis, NMS_RADIUS + 1))
 
     def inside(axis: int) -> Value:
         index, length = heat.positions(axis), extent.slice(1, 3 - axis, 4 - axis)
