@@ -123,7 +123,7 @@ def test_an_image_too_large_to_see_whole_is_refused_alone(client, colours):
     wide = cv2.resize(colours[0], (1601, 48))
     refused, shrunk = all_at_once([partial(client.extract, wide, MODEL, resize=resize) for resize in (-1, None)])
     assert isinstance(refused, InputError)
-    assert "1601x48; leave out resize, or ask for 1600 or less" in str(refused)
+    assert "1601x48; ask for a resize of 1600 or less" in str(refused)
     assert len(shrunk) > 100
 
 

@@ -2,15 +2,27 @@
 
 import ctypes
 import functools
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from cuda.bindings import driver, nvrtc
 
 from matchserve_plugins.errors import PluginError
 
 BLOCK_THREADS = 256
+
+
+class Store(Protocol):
+    """Where machine code is kept from one process to the next."""
+
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, key: str, code: bytes) -> None: ...
+
+
+store: Store | None = None
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -61,7 +73,13 @@ def multiprocessor_count() -> int:
 @functools.cache
 def _module(source: str, definitions: tuple[str, ...], _context: int) -> Any:
     major, minor = compute_capability()
-    return checked(driver.cuModuleLoadData(compile_source(source, definitions, f"sm_{major}{minor}")))
+    recipe = source, definitions, f"sm_{major}{minor}"
+    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    if not (code := store and store.read(key)):
+        code = compile_source(*recipe)
+        if store:
+            store.write(key, code)
+    return checked(driver.cuModuleLoadData(code))
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,8 @@ def _angles(pair: PaddedPair, rates: Array) -> Value:
     """In fp32 at any precision: fp16 cannot tell neighbouring pixels of a large image apart."""
     half_sizes = pair.image_sizes.unsqueeze(2) * 0.5
     points = (pair.keypoints - half_sizes) / half_sizes.max(3, keep=True)
-    return points.slice(3, 0, 1) * rates[0] + points.slice(3, 1, 2) * rates[1]
+    angles: Value = points.slice(3, 0, 1) * rates[0] + points.slice(3, 1, 2) * rates[1]
+    return angles
 
 
 def _rotary_encoding(pair: PaddedPair, weights: Tensors, bucket: Value, precision: str) -> Callable[[Value], Value]:

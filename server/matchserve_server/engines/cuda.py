@@ -20,9 +20,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def _release_with(owner: object, release: Callable[..., object], *handles: Any) -> None:
+def _release_with(owner: object, release: Callable[[Any], object], handle: Any) -> None:
     # At exit the driver frees everything, and may already be gone.
-    weakref.finalize(owner, release, *handles).atexit = False
+    weakref.finalize(owner, release, handle).atexit = False
 
 
 def use_device(index: int) -> None:
@@ -55,9 +55,10 @@ class DeviceMemory:
 class PooledMemory:
     """Cheap to make and to drop, in the order of a stream."""
 
-    def __init__(self, size: int, stream: Any) -> None:
-        self.address = int(_checked(driver.cuMemAllocAsync(max(size, 1), stream)))
-        _release_with(self, driver.cuMemFreeAsync, self.address, stream)
+    def __init__(self, size: int, stream: "Stream") -> None:
+        self.address = int(_checked(driver.cuMemAllocAsync(max(size, 1), stream.handle)))
+        # The release holds the stream, which must outlive it.
+        _release_with(self, lambda address: driver.cuMemFreeAsync(address, stream.handle), self.address)
 
 
 class PinnedMemory:
@@ -83,7 +84,7 @@ class Stream:
         _release_with(self, driver.cuStreamDestroy, self._stream)
 
     def allocate(self, size: int) -> PooledMemory:
-        return PooledMemory(size, self._stream)
+        return PooledMemory(size, self)
 
     def upload(self, device_address: int, host_address: int, size: int) -> None:
         if size:

@@ -1,13 +1,11 @@
 """A TensorRT plan, loaded on a GPU."""
 
-import contextlib
-import os
 from typing import Any
 
-from matchserve_server.engines import cuda, tensorrt_library
+from matchserve_server.engines import compiled, cuda, tensorrt_library
 from matchserve_server.engines.gpu import gpu_name
 from matchserve_server.errors import Failure
-from matchserve_server.files import cache_folder, digest
+from matchserve_server.files import digest
 from matchserve_server.manifest import TENSORRT_RTX, Built
 
 
@@ -46,21 +44,15 @@ class _KernelCache:
     """TensorRT for RTX compiles a plan's kernels where it runs. They are kept on disk for the next start."""
 
     def __init__(self, api: Any, engine: Any, allocation: Any, key: str) -> None:
-        self._path = cache_folder("kernels") / digest(key.encode())
+        self._key = digest(key.encode())
         self.config = engine.create_runtime_config()
         self.config.set_execution_context_allocation_strategy(allocation)
         # Specialising gains a few percent, but in the background it would miss the recordings.
         self.config.dynamic_shapes_kernel_specialization_strategy = api.DynamicShapesKernelSpecializationStrategy.NONE
         self._cache = self.config.create_runtime_cache()
-        with contextlib.suppress(OSError):
-            if not self._cache.deserialize(self._path.read_bytes()):
-                self._cache.reset()
+        if (stored := compiled.read(self._key)) and not self._cache.deserialize(stored):
+            self._cache.reset()
         self.config.set_runtime_cache(self._cache)
 
     def save(self) -> None:
-        """A home that cannot be written costs only time at the next start."""
-        unfinished = self._path.with_suffix(f".{os.getpid()}")
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.write_bytes(self._cache.serialize())
-            unfinished.replace(self._path)
+        compiled.write(self._key, bytes(self._cache.serialize()))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-import psutil
 
+from matchserve_server import memory
 from matchserve_server.arrays import Array
 from matchserve_server.errors import BadInput
 from matchserve_server.features import Features
@@ -27,7 +27,7 @@ class RootSift:
 def _extract(pixels: Array, settings: Settings) -> Features:
     size = pixels.shape[1], pixels.shape[0]
     needed = pixels.size * BYTES_PER_PIXEL
-    if needed > psutil.virtual_memory().available:
+    if needed > memory.free_bytes():
         raise BadInput(
             f"SIFT at {size[0]}x{size[1]} needs about {needed / 1e9:.0f} GB, more than the server has free; "
             "ask for a smaller resize"

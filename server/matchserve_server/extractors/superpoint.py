@@ -115,7 +115,7 @@ class SuperPoint:
         return [Tile(image, settings, *part) for part in _cut(width, height, self._canvases)]
 
     def _run(self, canvas: Canvas, slots: int, tiles: list[Tile]) -> list[Features]:
-        inputs = {
+        inputs: Tensors = {
             "tile": np.zeros((len(tiles), canvas.height, canvas.width), np.uint8),
             "window": np.zeros((len(tiles), 4), np.int32),
             "placement": np.zeros((len(tiles), 4), np.int32),

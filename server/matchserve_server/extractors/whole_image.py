@@ -74,7 +74,7 @@ class WholeImage:
         if max(width, height) > longest:
             raise BadInput(
                 f"{self._manifest.name} sees an image whole, up to {longest} pixels a side, and this one would be "
-                f"{width}x{height}; leave out resize, or ask for {longest} or less"
+                f"{width}x{height}; ask for a resize of {longest} or less"
             )
         if not self._canvases:
             return Canvas(width + -width % CELL, height + -height % CELL, 1)

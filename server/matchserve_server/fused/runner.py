@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from matchserve_plugins import kernels
 from matchserve_server.arrays import Array
-from matchserve_server.engines import cuda
+from matchserve_server.engines import compiled, cuda
 from matchserve_server.engines.tensorrt import TensorRtRunner
 from matchserve_server.manifest import Manifest, read_intact
 
@@ -15,6 +16,7 @@ class FusedRunner(TensorRtRunner):
     def __init__(self, manifest: Manifest, role: str, folder: Path, device: int) -> None:
         super().__init__(manifest, role, manifest.read_network(folder, role), device)
         cuda.tune_memory()
+        kernels.store = compiled
         stored = manifest.networks[role].kernels
         assert stored
         self._held: list[cuda.DeviceMemory] = []

@@ -11,7 +11,7 @@ from matchserve_server.arrays import Tensors
 from matchserve_server.errors import BadInput
 from matchserve_server.extractors.table import takes_colour
 from matchserve_server.features import Features
-from matchserve_server.images import View, load_view
+from matchserve_server.images import View, load_view, view_bytes
 from matchserve_server.padding import Pair
 from matchserve_server.settings import EXTRACTION, MATCHING, Settings
 from matchserve_server.steps.base import Request, Step
@@ -34,6 +34,10 @@ class _ImageStep(Step[_Job]):
         self._decoders = ThreadPoolExecutor(min(DECODING_THREADS, len(os.sched_getaffinity(0))))
         self._colour = takes_colour(self.manifest)
         self._extractor = self.open_extractor()
+
+    def bytes_for(self, request: Request) -> int:
+        resize = self.manifest.defaults.overridden(request.parameters, self.parameters).resize
+        return sum(view_bytes(request.tensors[name].item(), resize, self._colour) for name in self.inputs)
 
     def prepare(self, request: Request) -> _Job:
         settings = self.manifest.defaults.overridden(request.parameters, self.parameters)
