@@ -125,26 +125,34 @@ __device__ float balanced(const float* log_columns, const uint64* column_sums, i
 extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scores, const int* counts, float dustbin,
                                                                const uint64* row_best, float* log_rows, const float* old_columns,
                                                                const uint64* old_sums, float* log_columns, uint64* column_sums) {
-    wait_for_earlier_kernels();
     Band band(counts);
-    if (band.top > band.height || band.height == 0) return;
+    // The kernel before this one has itself waited for the similarities.
     band.load(scores, dustbin);
+    wait_for_earlier_kernels();
+    allow_later_kernels();
+    if (band.top > band.height || band.height == 0) return;
     int bin = band.base + band.width;
     float log_bin = old_sums ? balanced(old_columns, old_sums, bin, band.height) : 0;
-    float log_row[ROWS], sums[ROWS] = {};
+    float log_row[ROWS], log_column[COLUMNS], sums[ROWS] = {};
+#pragma unroll
+    for (int at = 0; at < COLUMNS; ++at) {
+        // All are read, so that the loads need not wait for each other.
+        float value = old_sums ? balanced(old_columns, old_sums, band.base + band.column(at), 1) : 0;
+        log_column[at] = band.column(at) < band.width ? value : 0;
+    }
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
         int at = band.top + row;
-        if (old_sums) log_row[row] = at <= band.height ? log_rows[band.base + at] : 0;
-        else log_row[row] = at < band.height ? -max(dustbin, score_of(row_best[band.base + at])) : -dustbin;
+        // The dustbin has no best entry, and its key of 0 reads as NaN, which fmaxf passes over.
+        float value = old_sums ? log_rows[band.base + at] : -fmaxf(dustbin, score_of(row_best[band.base + at]));
+        log_row[row] = at <= band.height ? value : 0;
     }
 #pragma unroll
     for (int at = 0; at < COLUMNS; ++at) {
         int column = band.column(at);
-        float log_column = old_sums && column < band.width ? balanced(old_columns, old_sums, band.base + column, 1) : 0;
-        if (band.top == 0 && column < band.width) log_columns[band.base + column] = log_column;
+        if (band.top == 0 && column < band.width) log_columns[band.base + column] = log_column[at];
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) sums[row] += band.scores[row][at] = __expf(band.scores[row][at] + log_row[row] + log_column);
+        for (int row = 0; row < ROWS; ++row) sums[row] += band.scores[row][at] = __expf(band.scores[row][at] + log_row[row] + log_column[at]);
     }
     sum_rows(sums);
 
@@ -155,7 +163,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scor
         float binned = __expf(dustbin + log_row[row] + log_bin);
         scale[row] = at > band.height ? 0 : __fdividef(at == band.height ? band.width : 1, sums[row] + binned);
         if (at <= band.height) in_bin += binned * scale[row];
-        if (threadIdx.x == 0 && at <= band.height) log_rows[band.base + at] = log_row[row] + __logf(scale[row]);
     }
 #pragma unroll
     for (int at = 0; at < COLUMNS; ++at) {
@@ -164,8 +171,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scor
         for (int row = 0; row < ROWS; ++row) sum += band.scores[row][at] * scale[row];
         if (band.column(at) < band.width) add_fixed(column_sums + band.base + band.column(at), sum);
     }
-    if (threadIdx.x == 0) add_fixed(column_sums + bin, in_bin);
-    if (threadIdx.x == 0 && band.top == 0) log_columns[bin] = log_bin;
+    if (threadIdx.x > 0) return;
+    add_fixed(column_sums + bin, in_bin);
+    if (band.top == 0) log_columns[bin] = log_bin;
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) log_rows[band.base + band.top + row] = log_row[row] + __logf(scale[row]);
 }
 
 // This grid and those of `finish_softmax` and `keep_mutual` are (BUCKET / THREADS, pairs).

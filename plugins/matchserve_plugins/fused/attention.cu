@@ -1,47 +1,47 @@
 // Attention over an image's true count of keypoints, so padding needs no mask and costs no time.
 //
-// A block takes one head of 32 * ROW_WARPS queries. The logits never leave the registers, and are in units of log 2.
+// A block takes one head of 16 * ROW_TILES * ROW_WARPS queries. The logits never leave the registers, and are in units of log 2.
 // Two warps share each query, one taking the even runs of 64 keys and one the odd, so that a lone pair fills the GPU.
 
 constexpr int HEAD = 64, STRIDE = HEAD + SKEW;
 constexpr int KEYS = 64, CHUNK = 2 * KEYS;
-constexpr int THREADS = 64 * ROW_WARPS;
+constexpr int ROWS = 16 * ROW_TILES, THREADS = 64 * ROW_WARPS;
 
-// What a warp has gathered for its 32 queries. The indices are the tile of 16 rows, then g or g + 8 or as in `multiply`.
+// What a warp has gathered for its queries. The indices are the tile of 16 rows, then g or g + 8 or as in `multiply`.
 struct Gathered {
-    float largest[2][2], total[2][2], values[2][HEAD / 8][4];
+    float largest[ROW_TILES][2], total[ROW_TILES][2], values[ROW_TILES][HEAD / 8][4];
 };
 
 __device__ void start_chunk(half* stage, const half* source, int first, int count) {
 #pragma unroll
-    for (int piece = threadIdx.x; piece < CHUNK * 8; piece += THREADS) {
-        int row = piece / 8, column = piece % 8 * 8;
+    for (int done = 0; done < CHUNK; done += THREADS / 8) {
+        int row = done + threadIdx.x / 8, column = threadIdx.x % 8 * 8;
         const half* key = source + (first + row) * PROJECTED + WIDTH + column;
         start_copy(stage + row * STRIDE + column, key, first + row < count);
         start_copy(stage + (CHUNK + row) * STRIDE + column, key + WIDTH, first + row < count);
     }
 }
 
-__device__ void gather(Gathered& sofar, const Words (&queries)[2][HEAD / 16], const half* keys, int real, int lane) {
-    float logits[2][KEYS / 8][4] = {};
+__device__ void gather(Gathered& sofar, const Words (&queries)[ROW_TILES][HEAD / 16], const half* keys, int real, int lane) {
+    float logits[ROW_TILES][KEYS / 8][4] = {};
 #pragma unroll
     for (int step = 0; step < HEAD / 16; ++step)
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
             Words right = load_tiles(keys + n * 8 * STRIDE + step * 16 + right_offset(lane, STRIDE));
 #pragma unroll
-            for (int m = 0; m < 2; ++m) multiply(logits[m][n], logits[m][n + 1], queries[m][step], right);
+            for (int m = 0; m < ROW_TILES; ++m) multiply(logits[m][n], logits[m][n + 1], queries[m][step], right);
         }
     if (real < KEYS)
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
-            for (int at = 0; at < 4; ++at)
-                if (n * 8 + lane % 4 * 2 + at % 2 >= real) logits[0][n][at] = logits[1][n][at] = minus_infinity();
+            for (int at = 0; at < 4 * ROW_TILES; ++at)
+                if (n * 8 + lane % 4 * 2 + at % 2 >= real) logits[at / 4][n][at % 4] = minus_infinity();
 
-    Words weights[2][KEYS / 16];
+    Words weights[ROW_TILES][KEYS / 16];
 #pragma unroll
-    for (int m = 0; m < 2; ++m)
+    for (int m = 0; m < ROW_TILES; ++m)
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             float largest = sofar.largest[m][row];
@@ -69,26 +69,26 @@ __device__ void gather(Gathered& sofar, const Words (&queries)[2][HEAD / 16], co
         for (int n = 0; n < HEAD / 8; n += 2) {
             Words right = load_tiles_transposed(values + step * 16 * STRIDE + n * 8 + left_offset(lane, STRIDE));
 #pragma unroll
-            for (int m = 0; m < 2; ++m) multiply(sofar.values[m][n], sofar.values[m][n + 1], weights[m][step], right);
+            for (int m = 0; m < ROW_TILES; ++m) multiply(sofar.values[m][n], sofar.values[m][n + 1], weights[m][step], right);
         }
 }
 
 // The grid is (bucket / queries, heads, images). With `across`, the keys are those of the other image of the pair.
-extern "C" __global__ __launch_bounds__(THREADS) void attend(const half* projected, half* messages, const int* counts,
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend(const half* projected, half* messages, const int* counts,
                                                              int bucket, int across) {
     wait_for_earlier_kernels();
     int image = blockIdx.z, other = image ^ across, count = counts[other];
-    if (blockIdx.x * 32 * ROW_WARPS >= counts[image]) return;
+    if (blockIdx.x * ROWS * ROW_WARPS >= counts[image]) return;
     int lane = threadIdx.x % 32, row_warp = threadIdx.x / 32 % ROW_WARPS, turn = threadIdx.x / 32 / ROW_WARPS;
-    int token = image * bucket + (blockIdx.x * ROW_WARPS + row_warp) * 32 + lane / 4;
+    int token = image * bucket + (blockIdx.x * ROW_WARPS + row_warp) * ROWS + lane / 4;
     int column = blockIdx.y * HEAD + lane % 4 * 2;
 
     half* stages = (half*)dynamic_shared;
     const half* source = projected + other * bucket * PROJECTED + blockIdx.y * HEAD;
     start_chunk(stages, source, 0, count);
-    Words queries[2][HEAD / 16];
+    Words queries[ROW_TILES][HEAD / 16];
 #pragma unroll
-    for (int m = 0; m < 2; ++m)
+    for (int m = 0; m < ROW_TILES; ++m)
 #pragma unroll
         for (int step = 0; step < HEAD / 16; ++step)
 #pragma unroll
@@ -96,8 +96,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void attend(const half* project
                 queries[m][step].at[at] =
                     *(const unsigned*)(projected + (token + m * 16 + at % 2 * 8) * PROJECTED + column + step * 16 + at / 2 * 8);
 
-    float never = minus_infinity();
-    Gathered own = {{{never, never}, {never, never}}};
+    Gathered own = {};
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m) own.largest[m][0] = own.largest[m][1] = minus_infinity();
     for (int first = 0, stage = 0; first < count; first += CHUNK, stage ^= 1) {
         finish_copies();
         if (first + CHUNK < count) start_chunk(stages + (stage ^ 1) * 2 * CHUNK * STRIDE, source, first + CHUNK, count);
@@ -116,7 +117,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void attend(const half* project
     __syncthreads();
     if (turn == 1) return;
 #pragma unroll
-    for (int m = 0; m < 2; ++m)
+    for (int m = 0; m < ROW_TILES; ++m)
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
             float largest = max(own.largest[m][row], theirs.largest[m][row]);

@@ -78,12 +78,17 @@ __device__ void finish_copies() {
     __syncthreads();
 }
 
-// A kernel may be started while the one before it drains. It calls this before it reads a tensor, writes or returns.
+// A kernel may be started while the one before it drains. It calls this before it writes or returns, and before
+// it reads what that one wrote.
 __device__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifdef TRIGGER
-    asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Lets the next kernel start at once. Large blocks would then crowd onto whichever processors happen to be free.
+__device__ void allow_later_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

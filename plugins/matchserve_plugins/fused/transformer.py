@@ -20,6 +20,7 @@ HEADS, HEAD_WIDTH = 4, 64
 # These mirror attention.cu and perceptron.cu.
 ATTENTION_SHARED_BYTES = 4 * 128 * (HEAD_WIDTH + SKEW) * HALF
 WARPS, LOADS_AHEAD = 8, 16
+VARIANT = 1, 4, 2
 
 
 class Transformer:
@@ -41,13 +42,14 @@ class Transformer:
         # Larger blocks read less, but must not leave the GPU half empty. The size changes no bit of the result.
         tokens, processors = images * bucket, kernels.multiprocessor_count()
         rows = 64 if tokens // 32 > processors else 32
-        queries = 128 if tokens * HEADS // 64 > processors else 64
+        tiles, warps, blocks = VARIANT
+        queries = 16 * tiles * warps
         shared_bytes = rows * (2 * WIDTH + SKEW) * HALF
         begin, update = (
             kernel("perceptron.cu", name, 32 * WARPS, shared_bytes, ROW_TILES=rows // 16, NORMALISED=self._normalised)
             for name in ("begin", "update")
         )
-        attend = kernel("attention.cu", "attend", 2 * queries, ATTENTION_SHARED_BYTES, ROW_WARPS=queries // 32)
+        attend = kernel("attention.cu", "attend", 64 * warps, ATTENTION_SHARED_BYTES, ROW_WARPS=warps, ROW_TILES=tiles, BLOCKS=blocks)
 
         grid, turns, lengths = (bucket // rows, images), at.get("turns", 0), (at["counts"], bucket)
         begin.launch(grid, stream, at["tokens"], *self._first, turns, at["projected"], *lengths)
