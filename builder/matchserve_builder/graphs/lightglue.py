@@ -140,13 +140,16 @@ def _update(x: Value, message: Value, weights: Tensors, name: str) -> Value:
 
 
 def _assign(pair: PaddedPair, x: Value, weights: Tensors) -> None:
-    """A pair scores the softmax of its row, times that of its column, times how matchable each of its ends is."""
     projected = _final_projection(weights)(x)
     similarity = projected.take(1, 0) @ projected.take(1, 1).transpose(0, 2, 1)
+    logits = (x * weights[f"{ASSIGNMENT}.matchability.weight"]).sum(3) + weights[f"{ASSIGNMENT}.matchability.bias"]
+    dual_softmax(pair, similarity, logits)
+
+
+def dual_softmax(pair: PaddedPair, similarity: Value, logits: Value) -> None:
+    """A pair scores the softmax of its row, times that of its column, times how matchable each of its ends is."""
     present0, present1 = pair.present.take(1, 0).unsqueeze(2), pair.present.take(1, 1).unsqueeze(1)
     similarity = similarity.where(present0 & present1, NEVER)
-
-    logits = (x * weights[f"{ASSIGNMENT}.matchability.weight"]).sum(3) + weights[f"{ASSIGNMENT}.matchability.bias"]
     log_matchable = logits.op("Min", 0) - (logits.op("Abs").op("Neg").op("Exp") + 1).op("Log")
     # Padding's own sums are of nothing, and would cancel its mask.
     log_rows = (log_matchable.take(1, 0).unsqueeze(2) - _log_sum_exp(similarity, 2)).where(present0, 0)

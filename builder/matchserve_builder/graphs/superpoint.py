@@ -40,10 +40,24 @@ def superpoint_graph(
     slots = graph.input("slots", np.int32, ["count"])
 
     bounds = extent if padded else None
-    pixels = _cleared(tile.cast(precision).unsqueeze(1) * (1 / 256), bounds, 1)
-    heat, descriptor_map = _maps(_stage(_stage(pixels, weights, 1, bounds), weights, 2, bounds), weights, bounds)
+    heat, descriptor_map = _maps(stem(tile.cast(precision), weights, bounds), weights, bounds)
+    write_features(heat, descriptor_map, window, placement, extent, slots.size(0), nms_radius, align_corners)
+    return graph.model()
+
+
+def write_features(
+    heat: Value,
+    descriptor_map: Value,
+    window: Value,
+    placement: Value,
+    extent: Value,
+    count: Value,
+    nms_radius: int = NMS_RADIUS,
+    align_corners: bool = True,
+) -> None:
+    graph = heat.graph
     heat = _suppress_neighbours(heat, _within(heat, extent / CELL * CELL), nms_radius)
-    points, scores = _best_points(heat, window, slots.size(0))
+    points, scores = _best_points(heat, window, count)
     corner, image_size = (placement.slice(1, start, start + 2).unsqueeze(1) for start in (0, 2))
     keypoints = (points + corner).cast(np.float32)
 
@@ -51,13 +65,12 @@ def superpoint_graph(
     graph.output("scores", scores, ["batch", "count"])
     descriptors = _sample(descriptor_map, keypoints, corner, image_size, align_corners)
     graph.output("descriptors", descriptors.transpose(0, 2, 1), ["batch", DESCRIPTOR_WIDTH, "count"])
-    return graph.model()
 
 
-def fused_superpoint(weights: Tensors, precision: str = "float16") -> Fused:
+def fused_superpoint(weights: Tensors) -> Fused:
     graph = Graph("superpoint_maps")
-    stem = graph.input("stem", precision, ["batch", "height_4", "width_4", len(weights["conv2b.bias"])])
-    heat, descriptor_map = _maps(stem.transpose(0, 3, 1, 2), weights, graph.input("extent", np.int32, ["batch", 2]))
+    x = graph.input("stem", np.float16, ["batch", "height_4", "width_4", len(weights["conv2b.bias"])])
+    heat, descriptor_map = _maps(x.transpose(0, 3, 1, 2), weights, graph.input("extent", np.int32, ["batch", 2]))
     graph.output("heat", heat.squeeze(1), ["batch", "height", "width"])
     cells: list[int | str] = ["batch", "height_8", "width_8", DESCRIPTOR_WIDTH]
     graph.output("descriptor_map", descriptor_map.transpose(0, 2, 3, 1), cells)
@@ -98,9 +111,15 @@ def _stage(x: Value, weights: Tensors, stage: int, extent: Value | None) -> Valu
     return _cleared(x.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2]), extent, 2 * stride)
 
 
-def _maps(stem: Value, weights: Tensors, extent: Value | None) -> tuple[Value, Value]:
-    """A score for each pixel and a descriptor for each cell, from what the first two stages give."""
-    x = _stage(_stage(stem, weights, 3, extent), weights, 4, extent)
+def stem(tile: Value, weights: Tensors, extent: Value | None) -> Value:
+    """The first two stages, from pixels of 0 to 255."""
+    pixels = _cleared(tile.unsqueeze(1) * (1 / 256), extent, 1)
+    return _stage(_stage(pixels, weights, 1, extent), weights, 2, extent)
+
+
+def _maps(x: Value, weights: Tensors, extent: Value | None) -> tuple[Value, Value]:
+    """A score for each pixel and a descriptor for each cell, from what the stem gives."""
+    x = _stage(_stage(x, weights, 3, extent), weights, 4, extent)
     logits, descriptor_map = (
         _convolve(_convolve(x, weights, f"conv{head}a").op("Relu"), weights, f"conv{head}b") for head in "PD"
     )
