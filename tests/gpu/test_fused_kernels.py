@@ -67,7 +67,7 @@ def in_onnx(model, inputs):
 
 
 def inputs_like(graph, **arrays):
-    return [graph.input(name, array.dtype, array.shape) for name, array in arrays.items()]
+    return [graph.input(name, x.dtype, [f"{name}{axis}" for axis in range(x.ndim)]) for name, x in arrays.items()]
 
 
 def test_the_stem(gpu, networks):
@@ -170,7 +170,8 @@ def test_the_assignment(gpu, iterations, bucket):
     matches, scores = assigned(gpu, weights, len(counts), bucket)
     assert abs(scores - expected["matching_scores"]).max() < 1e-3
     assert np.array_equal(matches, expected["matches"])
-    assert (matches[0] >= 0).sum() > bucket // 2
+    # Half have a twin, and LightGlue finds half of those unmatchable.
+    assert (matches[0] >= 0).sum() > bucket // 4
 
 
 @pytest.mark.parametrize("family", ["superglue", "lightglue"])
