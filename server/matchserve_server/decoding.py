@@ -90,7 +90,7 @@ def _damaged(error: Exception) -> BadInput:
 
 def _read_header(encoded: bytes) -> ImageFile:
     if jpeg := read_jpeg_header(encoded):
-        return ImageFile(*jpeg, partial(_decode_jpeg, encoded, jpeg.channels))
+        return ImageFile(*jpeg[:4], partial(_decode_jpeg, encoded, jpeg.channels))
     if encoded.startswith(tuple(TIFF_PREFIXES)):
         return _open_tiff(encoded)
     if HEIC.match(encoded):

@@ -1,5 +1,6 @@
 """Encoded images to the upright, resized pixels that a detector sees, and positions back to the stored pixels."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
@@ -70,13 +71,20 @@ def _decode_view(file: ImageFile, resize: tuple[int, ...], colour: bool) -> View
     return view
 
 
+def is_seen_as_stored(size: tuple[int, int], orientation: int, resize: tuple[int, ...]) -> bool:
+    # A size over the limit is for `load_view` to refuse.
+    with contextlib.suppress(BadInput):
+        return orientation not in TURNED and _target_size(size, resize) == size
+    return False
+
+
 def make_view(stored: Array, orientation: int, resize: tuple[int, ...]) -> View:
     height, width = stored.shape[:2]
+    if is_seen_as_stored((width, height), orientation, resize):
+        return View(np.ascontiguousarray(stored), (width, height), IDENTITY)
+
     size = (height, width) if orientation in SWAPS_AXES else (width, height)
     target = _target_size(size, resize)
-    if target == size and orientation not in TURNED:
-        return View(np.ascontiguousarray(stored), size, IDENTITY)
-
     upright, to_image = stored, np.eye(3)
     if orientation in MIRRORS_X:
         upright, to_image[0] = upright[:, ::-1], (-1, 0, width - 1)

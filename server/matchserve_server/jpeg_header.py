@@ -21,16 +21,19 @@ class JpegHeader(NamedTuple):
     height: int
     orientation: int
     channels: int
+    # Each marker up to the first scan's, and where its content starts and stops.
+    segments: list[tuple[int, int, int]]
 
 
 def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
     """None for another format, and for whatever is unusual or damaged."""
     if not encoded.startswith(START_OF_IMAGE):
         return None
-    position, frames, metadata = len(START_OF_IMAGE), [], []
+    position, frames, metadata, segments = len(START_OF_IMAGE), [], [], []
     try:
         for _ in range(MOST_SEGMENTS):
             marker, length = struct.unpack_from(">HH", encoded, position)
+            segments.append((marker, position + 4, position + 2 + length))
             if marker in FRAMES:
                 frames.append(struct.unpack_from(">BHHB", encoded, position + 4))
             elif marker == APP1:
@@ -45,7 +48,7 @@ def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
         return None
     bits, height, width, channels = frames[0]
     is_ordinary = bits == 8 and channels in (1, 3) and width > 0 and height > 0
-    return JpegHeader(width, height, orientation, channels) if is_ordinary else None
+    return JpegHeader(width, height, orientation, channels, segments) if is_ordinary else None
 
 
 def _orientation(metadata: list[bytes]) -> int | None:

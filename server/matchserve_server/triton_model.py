@@ -1,5 +1,6 @@
 """The adapter between Triton's Python backend and a step. Every model.py imports this class, so it must stay here."""
 
+import asyncio  # noqa: F401 - else the backend imports it during the first request, which takes 40 ms
 import ctypes
 import gc
 import json

@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,37 +19,13 @@ from matchserve_plugins.fused.operands import MATRIX
 from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.stem import Stem
 from matchserve_plugins.fused.transformer import Transformer
-from matchserve_server.engines import cuda
 from matchserve_server.engines.onnx_runtime import Session
 from matchserve_server.padding import Pair, pad_all
 from support import authors
 from support.compare import best
+from support.gpu import Gpu
 
 pytestmark = pytest.mark.gpu
-
-
-class Gpu:
-    def __init__(self):
-        cuda.use_device(0)
-        self.stream, self.at, self._memory = cuda.Stream(), {}, []
-
-    def upload(self, array):
-        array = np.ascontiguousarray(array)
-        self._memory.append(cuda.DeviceMemory(array.nbytes))
-        self.stream.upload(self._memory[-1].address, array.ctypes.data, array.nbytes)
-        return self._memory[-1].address
-
-    def give(self, **arrays):
-        self.at |= {name: self.upload(array) for name, array in arrays.items()}
-
-    def reserve(self, **sizes):
-        self.give(**{name: np.full(size, 255, np.uint8) for name, size in sizes.items()})
-
-    def read(self, name, shape, dtype):
-        array = np.empty(shape, dtype)
-        self.stream.download(array.ctypes.data, self.at[name], array.nbytes)
-        self.stream.wait()
-        return array
 
 
 @pytest.fixture
@@ -208,8 +185,18 @@ def test_the_layers_alone_and_in_a_batch(gpu, networks, greys, family):
 def test_compute_sanitizer_finds_nothing():
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
-    chosen = "stem or tied or padding or (assignment and 256 and not 100) or (layers and lightglue)"
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-k", chosen, __file__]
+    chosen = "libjpeg or stem or tied or padding or (assignment and 256 and not 100) or (layers and lightglue)"
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "gpu",
+        "-k",
+        chosen,
+        *Path(__file__).parent.glob("test_fused_*"),
+    ]
     result = subprocess.run([sanitizer, "--error-exitcode=9", *tests], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-3000:]
     assert "ERROR SUMMARY: 0 errors" in result.stdout

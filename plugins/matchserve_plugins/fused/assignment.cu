@@ -2,7 +2,8 @@
 //
 // Both ways end with a logarithm for each row and column, which is added to the similarities. A block reads ROWS whole
 // rows, so one pass over the matrix serves its rows and its columns. Blocks pool their columns through integer atomics,
-// whose result does not depend on their order: the same pair gives the same bits in any batch. The compiler is told BUCKET.
+// whose result does not depend on their order: the same pair gives the same bits in any batch. The compiler is told
+// BUCKET.
 
 constexpr int ROWS = 8, THREADS = 256, COLUMNS = BUCKET / THREADS;
 // A vector with room for the dustbin, which comes straight after the true count.
@@ -14,7 +15,8 @@ constexpr float FIXED_ONE = 1ll << 44;
 extern "C" __global__ void similarities(const half* projected, float* scores, const int* counts) {
     constexpr int STRIDE = WIDTH + SKEW;
     wait_for_earlier_kernels();
-    int pair = blockIdx.z, top = blockIdx.y * 64, left = blockIdx.x * 64, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    int pair = blockIdx.z, top = blockIdx.y * 64, left = blockIdx.x * 64, lane = threadIdx.x % 32,
+        warp = threadIdx.x / 32;
     if (top >= counts[2 * pair] || left >= counts[2 * pair + 1]) return;
     half* rows = (half*)dynamic_shared;
     for (int row = warp; row < 128; row += 4) {
@@ -28,7 +30,8 @@ extern "C" __global__ void similarities(const half* projected, float* scores, co
         Words own = load_tiles(rows + warp * 16 * STRIDE + done + left_offset(lane, STRIDE));
 #pragma unroll
         for (int n = 0; n < 8; n += 2)
-            multiply(sums[n], sums[n + 1], own, load_tiles(rows + (64 + n * 8) * STRIDE + done + right_offset(lane, STRIDE)));
+            multiply(sums[n], sums[n + 1], own,
+                     load_tiles(rows + (64 + n * 8) * STRIDE + done + right_offset(lane, STRIDE)));
     }
     scores += ((uint64)pair * BUCKET + top + warp * 16 + lane / 4) * BUCKET + left + lane % 4 * 2;
 #pragma unroll
@@ -46,7 +49,10 @@ struct Band {
     float scores[ROWS][COLUMNS];
 
     __device__ Band(const int* counts)
-        : top(blockIdx.x * ROWS), height(counts[2 * blockIdx.y]), width(counts[2 * blockIdx.y + 1]), base(blockIdx.y * LENGTH) {}
+        : top(blockIdx.x * ROWS),
+          height(counts[2 * blockIdx.y]),
+          width(counts[2 * blockIdx.y + 1]),
+          base(blockIdx.y * LENGTH) {}
 
     __device__ int column(int at) const { return at * THREADS + threadIdx.x; }
 
@@ -103,7 +109,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void find_best(const float* sco
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
             if (band.top + row >= band.height) continue;
-            float score = gain * band.scores[row][at] + (log_rows ? log_rows[band.base + band.top + row] : 0) + log_column;
+            float score =
+                gain * band.scores[row][at] + (log_rows ? log_rows[band.base + band.top + row] : 0) + log_column;
             in_row[row] = max(in_row[row], ranked(score, column));
             in_column = max(in_column, ranked(score, band.top + row));
         }
@@ -121,10 +128,12 @@ __device__ float balanced(const float* log_columns, const uint64* column_sums, i
     return log_columns[at] + __logf(mass) - log_fixed(column_sums[at]);
 }
 
-// One iteration. It first finishes the columns of the one before, or starts from the rows' maxima if `old_sums` is null.
+// One iteration. It first finishes the columns of the one before, or starts from the rows' maxima if `old_sums` is
+// null.
 extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scores, const int* counts, float dustbin,
-                                                               const uint64* row_best, float* log_rows, const float* old_columns,
-                                                               const uint64* old_sums, float* log_columns, uint64* column_sums) {
+                                                               const uint64* row_best, float* log_rows,
+                                                               const float* old_columns, const uint64* old_sums,
+                                                               float* log_columns, uint64* column_sums) {
     Band band(counts);
     // The kernel before this one has itself waited for the similarities.
     band.load(scores, dustbin);
@@ -152,7 +161,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scor
         int column = band.column(at);
         if (band.top == 0 && column < band.width) log_columns[band.base + column] = log_column[at];
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) sums[row] += band.scores[row][at] = __expf(band.scores[row][at] + log_row[row] + log_column[at]);
+        for (int row = 0; row < ROWS; ++row)
+            sums[row] += band.scores[row][at] = __expf(band.scores[row][at] + log_row[row] + log_column[at]);
     }
     sum_rows(sums);
 
@@ -186,8 +196,9 @@ extern "C" __global__ void finish_sinkhorn(const int* counts, float* log_columns
 }
 
 // The log-sum-exp of each row, and the sum of each column's exponentials relative to its maximum.
-extern "C" __global__ __launch_bounds__(THREADS) void softmax_sums(const float* scores, const int* counts, const uint64* row_best,
-                                                                   const uint64* column_best, float* log_rows, uint64* column_sums) {
+extern "C" __global__ __launch_bounds__(THREADS) void softmax_sums(const float* scores, const int* counts,
+                                                                   const uint64* row_best, const uint64* column_best,
+                                                                   float* log_rows, uint64* column_sums) {
     wait_for_earlier_kernels();
     Band band(counts);
     if (band.top >= band.height) return;
@@ -224,7 +235,8 @@ extern "C" __global__ void finish_softmax(const half* projected, const int* coun
     int pair = blockIdx.y, keypoint = blockIdx.x * THREADS + threadIdx.x, at = pair * LENGTH + keypoint;
     if (keypoint < counts[2 * pair]) log_rows[at] = log_matchable(projected, 2 * pair, keypoint) - log_rows[at];
     if (keypoint < counts[2 * pair + 1])
-        log_columns[at] = log_matchable(projected, 2 * pair + 1, keypoint) - score_of(column_best[at]) - log_fixed(column_sums[at]);
+        log_columns[at] =
+            log_matchable(projected, 2 * pair + 1, keypoint) - score_of(column_best[at]) - log_fixed(column_sums[at]);
 }
 
 // The outputs are (pairs, 2, BUCKET). Those at or under the threshold keep their score, but no match.
@@ -233,7 +245,8 @@ extern "C" __global__ void keep_mutual(const int* counts, const float* threshold
     wait_for_earlier_kernels();
     int pair = blockIdx.y, keypoint = blockIdx.x * THREADS + threadIdx.x;
     for (int side = 0; side < 2; ++side) {
-        const uint64 *own = (side ? column_best : row_best) + pair * LENGTH, *other = (side ? row_best : column_best) + pair * LENGTH;
+        const uint64 *own = (side ? column_best : row_best) + pair * LENGTH,
+                     *other = (side ? row_best : column_best) + pair * LENGTH;
         int partner = -1, at = (2 * pair + side) * BUCKET + keypoint;
         float score = 0;
         if (keypoint < counts[2 * pair + side]) {

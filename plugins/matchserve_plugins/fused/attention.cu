@@ -1,15 +1,15 @@
 // Attention over an image's true count of keypoints, so padding needs no mask and costs no time.
 //
-// A block takes one head of 16 * ROW_TILES * ROW_WARPS queries. The logits never leave the registers, and are in units of log 2.
+// A block takes one head of 64 queries. The logits never leave the registers, and are in units of log 2.
 // Two warps share each query, one taking the even runs of 64 keys and one the odd, so that a lone pair fills the GPU.
 
 constexpr int HEAD = 64, STRIDE = HEAD + SKEW;
 constexpr int KEYS = 64, CHUNK = 2 * KEYS;
-constexpr int ROWS = 16 * ROW_TILES, THREADS = 64 * ROW_WARPS;
+constexpr int ROWS = 16, ROW_WARPS = 4, THREADS = 64 * ROW_WARPS;
 
-// What a warp has gathered for its queries. The indices are the tile of 16 rows, then g or g + 8 or as in `multiply`.
+// What a warp has gathered for its queries. A lane holds rows g and g + 8, as in `multiply`.
 struct Gathered {
-    float largest[ROW_TILES][2], total[ROW_TILES][2], values[ROW_TILES][HEAD / 8][4];
+    float largest[2], total[2], values[HEAD / 8][4];
 };
 
 __device__ void start_chunk(half* stage, const half* source, int first, int count) {
@@ -22,45 +22,42 @@ __device__ void start_chunk(half* stage, const half* source, int first, int coun
     }
 }
 
-__device__ void gather(Gathered& sofar, const Words (&queries)[ROW_TILES][HEAD / 16], const half* keys, int real, int lane) {
-    float logits[ROW_TILES][KEYS / 8][4] = {};
+__device__ void gather(Gathered& sofar, const Words (&queries)[HEAD / 16], const half* keys, int real, int lane) {
+    float logits[KEYS / 8][4] = {};
 #pragma unroll
     for (int step = 0; step < HEAD / 16; ++step)
 #pragma unroll
         for (int n = 0; n < KEYS / 8; n += 2) {
             Words right = load_tiles(keys + n * 8 * STRIDE + step * 16 + right_offset(lane, STRIDE));
-#pragma unroll
-            for (int m = 0; m < ROW_TILES; ++m) multiply(logits[m][n], logits[m][n + 1], queries[m][step], right);
+            multiply(logits[n], logits[n + 1], queries[step], right);
         }
     if (real < KEYS)
 #pragma unroll
         for (int n = 0; n < KEYS / 8; ++n)
 #pragma unroll
-            for (int at = 0; at < 4 * ROW_TILES; ++at)
-                if (n * 8 + lane % 4 * 2 + at % 2 >= real) logits[at / 4][n][at % 4] = minus_infinity();
+            for (int at = 0; at < 4; ++at)
+                if (n * 8 + lane % 4 * 2 + at % 2 >= real) logits[n][at] = minus_infinity();
 
-    Words weights[ROW_TILES][KEYS / 16];
+    Words weights[KEYS / 16];
 #pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
+    for (int row = 0; row < 2; ++row) {
+        float largest = sofar.largest[row];
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-            float largest = sofar.largest[m][row];
+        for (int n = 0; n < KEYS / 8; ++n) largest = max(largest, max(logits[n][2 * row], logits[n][2 * row + 1]));
+        largest = max_across<4>(largest);
+        float shrink = power_of_two(sofar.largest[row] - largest), total = sofar.total[row] * shrink;
 #pragma unroll
-            for (int n = 0; n < KEYS / 8; ++n) largest = max(largest, max(logits[m][n][2 * row], logits[m][n][2 * row + 1]));
-            largest = max_across<4>(largest);
-            float shrink = power_of_two(sofar.largest[m][row] - largest), total = sofar.total[m][row] * shrink;
-#pragma unroll
-            for (int n = 0; n < KEYS / 8; ++n) {
-                float even = power_of_two(logits[m][n][2 * row] - largest);
-                float odd = power_of_two(logits[m][n][2 * row + 1] - largest);
-                total += even + odd;
-                weights[m][n / 2].at[n % 2 * 2 + row] = pack(even, odd);
-                sofar.values[m][n][2 * row] *= shrink;
-                sofar.values[m][n][2 * row + 1] *= shrink;
-            }
-            sofar.largest[m][row] = largest;
-            sofar.total[m][row] = total;
+        for (int n = 0; n < KEYS / 8; ++n) {
+            float even = power_of_two(logits[n][2 * row] - largest);
+            float odd = power_of_two(logits[n][2 * row + 1] - largest);
+            total += even + odd;
+            weights[n / 2].at[n % 2 * 2 + row] = pack(even, odd);
+            sofar.values[n][2 * row] *= shrink;
+            sofar.values[n][2 * row + 1] *= shrink;
         }
+        sofar.largest[row] = largest;
+        sofar.total[row] = total;
+    }
 
     const half* values = keys + CHUNK * STRIDE;
 #pragma unroll
@@ -68,14 +65,13 @@ __device__ void gather(Gathered& sofar, const Words (&queries)[ROW_TILES][HEAD /
 #pragma unroll
         for (int n = 0; n < HEAD / 8; n += 2) {
             Words right = load_tiles_transposed(values + step * 16 * STRIDE + n * 8 + left_offset(lane, STRIDE));
-#pragma unroll
-            for (int m = 0; m < ROW_TILES; ++m) multiply(sofar.values[m][n], sofar.values[m][n + 1], weights[m][step], right);
+            multiply(sofar.values[n], sofar.values[n + 1], weights[step], right);
         }
 }
 
 // The grid is (bucket / queries, heads, images). With `across`, the keys are those of the other image of the pair.
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend(const half* projected, half* messages, const int* counts,
-                                                             int bucket, int across) {
+extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const half* projected, half* messages,
+                                                                const int* counts, int bucket, int across) {
     wait_for_earlier_kernels();
     int image = blockIdx.z, other = image ^ across, count = counts[other];
     if (blockIdx.x * ROWS * ROW_WARPS >= counts[image]) return;
@@ -86,19 +82,16 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend(const half*
     half* stages = (half*)dynamic_shared;
     const half* source = projected + other * bucket * PROJECTED + blockIdx.y * HEAD;
     start_chunk(stages, source, 0, count);
-    Words queries[ROW_TILES][HEAD / 16];
+    Words queries[HEAD / 16];
 #pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
+    for (int step = 0; step < HEAD / 16; ++step)
 #pragma unroll
-        for (int step = 0; step < HEAD / 16; ++step)
-#pragma unroll
-            for (int at = 0; at < 4; ++at)
-                queries[m][step].at[at] =
-                    *(const unsigned*)(projected + (token + m * 16 + at % 2 * 8) * PROJECTED + column + step * 16 + at / 2 * 8);
+        for (int at = 0; at < 4; ++at)
+            queries[step].at[at] =
+                *(const unsigned*)(projected + (token + at % 2 * 8) * PROJECTED + column + step * 16 + at / 2 * 8);
 
     Gathered own = {};
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m) own.largest[m][0] = own.largest[m][1] = minus_infinity();
+    own.largest[0] = own.largest[1] = minus_infinity();
     for (int first = 0, stage = 0; first < count; first += CHUNK, stage ^= 1) {
         finish_copies();
         if (first + CHUNK < count) start_chunk(stages + (stage ^ 1) * 2 * CHUNK * STRIDE, source, first + CHUNK, count);
@@ -117,17 +110,15 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void attend(const half*
     __syncthreads();
     if (turn == 1) return;
 #pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
+    for (int row = 0; row < 2; ++row) {
+        float largest = max(own.largest[row], theirs.largest[row]);
+        float mine = power_of_two(own.largest[row] - largest), rest = power_of_two(theirs.largest[row] - largest);
+        float scale = 1 / sum_across<4>(own.total[row] * mine + theirs.total[row] * rest);
+        mine *= scale, rest *= scale;
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-            float largest = max(own.largest[m][row], theirs.largest[m][row]);
-            float mine = power_of_two(own.largest[m][row] - largest), rest = power_of_two(theirs.largest[m][row] - largest);
-            float scale = 1 / sum_across<4>(own.total[m][row] * mine + theirs.total[m][row] * rest);
-            mine *= scale, rest *= scale;
-#pragma unroll
-            for (int n = 0; n < HEAD / 8; ++n)
-                *(unsigned*)(messages + (token + m * 16 + row * 8) * WIDTH + column + n * 8) =
-                    pack(own.values[m][n][2 * row] * mine + theirs.values[m][n][2 * row] * rest,
-                         own.values[m][n][2 * row + 1] * mine + theirs.values[m][n][2 * row + 1] * rest);
-        }
+        for (int n = 0; n < HEAD / 8; ++n)
+            *(unsigned*)(messages + (token + row * 8) * WIDTH + column + n * 8) =
+                pack(own.values[n][2 * row] * mine + theirs.values[n][2 * row] * rest,
+                     own.values[n][2 * row + 1] * mine + theirs.values[n][2 * row + 1] * rest);
+    }
 }

@@ -1,6 +1,7 @@
 // SuperPoint's last steps: non-maximum suppression, the choice of the best keypoints, and their descriptors.
 //
-// `window`, `placement` and `extent` are as in the ONNX form, graphs/superpoint.py. The compiler is told RADIUS and SLOTS.
+// `window`, `placement` and `extent` are as in the ONNX form, graphs/superpoint.py. The compiler is told RADIUS and
+// SLOTS.
 
 constexpr int CELL = 8, BLOCK = 4, THREADS = 256;
 constexpr int TILE = 32, SIDE = TILE + 4 * RADIUS;
@@ -38,8 +39,9 @@ __device__ void nearby_max(Square& values, Square& spare, Use use) {
 
 // One round: keeps what is a maximum once the surroundings of `kept_before`, which may be null, are cleared.
 // The last round has no `kept`, and lists the best survivor of each block instead. The grid is (across, down, images).
-extern "C" __global__ __launch_bounds__(THREADS) void suppress(const float* heat, const unsigned char* kept_before, unsigned char* kept,
-                                                               const int* extent, const int* window, const float* thresholds,
+extern "C" __global__ __launch_bounds__(THREADS) void suppress(const float* heat, const unsigned char* kept_before,
+                                                               unsigned char* kept, const int* extent,
+                                                               const int* window, const float* thresholds,
                                                                uint64* candidates, int* totals, int height, int width) {
     __shared__ Square values, spare;
     wait_for_earlier_kernels();
@@ -55,23 +57,31 @@ extern "C" __global__ __launch_bounds__(THREADS) void suppress(const float* heat
         values[y][x] = !real(x, y) ? -1 : kept_before ? kept_before[pixel(x, y)] : heat[pixel(x, y)];
     }
     if (kept_before)
-        nearby_max<RADIUS>(values, spare, [&](int x, int y, float any_kept) { values[y][x] = real(x, y) && any_kept < 1 ? heat[pixel(x, y)] : -1; });
+        nearby_max<RADIUS>(values, spare, [&](int x, int y, float any_kept) {
+            values[y][x] = real(x, y) && any_kept < 1 ? heat[pixel(x, y)] : -1;
+        });
     nearby_max<2 * RADIUS>(values, spare, [&](int x, int y, float largest) {
-        bool keep = real(x, y) && ((values[y][x] >= 0 && values[y][x] == largest) || (kept_before && kept_before[pixel(x, y)]));
-        if (!kept) values[y][x] = keep ? heat[pixel(x, y)] : 0;
-        else if (real(x, y)) kept[pixel(x, y)] = keep;
+        bool keep =
+            real(x, y) && ((values[y][x] >= 0 && values[y][x] == largest) || (kept_before && kept_before[pixel(x, y)]));
+        if (!kept)
+            values[y][x] = keep ? heat[pixel(x, y)] : 0;
+        else if (real(x, y))
+            kept[pixel(x, y)] = keep;
     });
     if (kept) return;
 
     __syncthreads();
     int x = 2 * RADIUS + threadIdx.x % (TILE / BLOCK) * BLOCK, y = 2 * RADIUS + threadIdx.x / (TILE / BLOCK) * BLOCK;
     window += 4 * image;
-    if (y >= 2 * RADIUS + TILE || left + x < window[0] || top + y < window[1] || left + x >= window[2] || top + y >= window[3]) return;
+    if (y >= 2 * RADIUS + TILE || left + x < window[0] || top + y < window[1] || left + x >= window[2] ||
+        top + y >= window[3])
+        return;
     uint64 best = 0;
     for (int down = 0; down < BLOCK; ++down)
         for (int along = 0; along < BLOCK; ++along)
             best = max(best, ranked(values[y + down][x + along], (top + y + down) << 16 | (left + x + along)));
-    if (score_of(best) > thresholds[image]) candidates[image * (height * width / (BLOCK * BLOCK)) + atomicAdd(totals + image, 1)] = best;
+    if (score_of(best) > thresholds[image])
+        candidates[image * (height * width / (BLOCK * BLOCK)) + atomicAdd(totals + image, 1)] = best;
 }
 
 // A candidate's slot is the number of better ones, which a warp counts. The grid is (any, images).
@@ -88,12 +98,14 @@ extern "C" __global__ void rank_candidates(const uint64* candidates, int capacit
         for (int first = 0; first < total && slot < limit; first += BETWEEN_LOOKS) {
             int better = 0;
 #pragma unroll 8
-            for (int other = first + lane; other < min(total, first + BETWEEN_LOOKS); other += 32) better += candidates[other] > key;
+            for (int other = first + lane; other < min(total, first + BETWEEN_LOOKS); other += 32)
+                better += candidates[other] > key;
             slot += __reduce_add_sync(WHOLE_WARP, better);
         }
         if (lane > 0 || slot >= limit) continue;
         int place = place_of(key);
-        keypoints[image * SLOTS + slot] = {float((place & 0xffff) + placement[4 * image]), float((place >> 16) + placement[4 * image + 1])};
+        keypoints[image * SLOTS + slot] = {float((place & 0xffff) + placement[4 * image]),
+                                           float((place >> 16) + placement[4 * image + 1])};
         scores[image * SLOTS + slot] = score_of(key);
     }
 }
@@ -106,12 +118,14 @@ __device__ float inverse_length(const float (&x)[8]) {
     return 1 / max(sqrtf(sum_across<32>(squares)), 1e-12f);
 }
 
-// Bilinear interpolation of unit descriptors from a (images, rows, columns, WIDTH) map. The grid is (SLOTS / 8, images).
+// Bilinear interpolation of unit descriptors from a (images, rows, columns, WIDTH) map. The grid is (SLOTS / 8,
+// images).
 extern "C" __global__ void sample(const half* map, const float2* keypoints, const int* counts, const int* placement,
                                   const Matrix* targets, int rows, int columns) {
     __shared__ float found[8][WIDTH + 4];
     wait_for_earlier_kernels();
-    int image = blockIdx.y, first = blockIdx.x * 8, count = counts[image], lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    int image = blockIdx.y, first = blockIdx.x * 8, count = counts[image], lane = threadIdx.x % 32,
+        warp = threadIdx.x / 32;
     if (first >= count) return;
     float2 keypoint = keypoints[image * SLOTS + min(first + warp, count - 1)];
     int cell[2];
@@ -119,19 +133,23 @@ extern "C" __global__ void sample(const half* map, const float2* keypoints, cons
 #pragma unroll
     for (int axis = 0; axis < 2; ++axis) {
         float cells = placement[4 * image + 2 + axis] / CELL;
-        float position = ((axis ? keypoint.y : keypoint.x) - (CELL - 1) / 2.0f) / (cells * CELL - (CELL + 1) / 2.0f) * (cells - 1);
-        cell[axis] = min(max((int)floorf(position) - placement[4 * image + axis] / CELL, 0), (axis ? rows : columns) - 2);
+        float position =
+            ((axis ? keypoint.y : keypoint.x) - (CELL - 1) / 2.0f) / (cells * CELL - (CELL + 1) / 2.0f) * (cells - 1);
+        cell[axis] =
+            min(max((int)floorf(position) - placement[4 * image + axis] / CELL, 0), (axis ? rows : columns) - 2);
         fraction[axis] = position - floorf(position);
     }
     float blend[8] = {};
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
         int right = corner % 2, below = corner / 2;
-        Words stored = *(const Words*)(map + ((image * rows + cell[1] + below) * columns + cell[0] + right) * WIDTH + lane * 8);
+        Words stored =
+            *(const Words*)(map + ((image * rows + cell[1] + below) * columns + cell[0] + right) * WIDTH + lane * 8);
         float x[8];
 #pragma unroll
         for (int at = 0; at < 8; ++at) x[at] = widen(stored.at[at / 2] >> at % 2 * 16);
-        float share = (right ? fraction[0] : 1 - fraction[0]) * (below ? fraction[1] : 1 - fraction[1]) * inverse_length(x);
+        float share =
+            (right ? fraction[0] : 1 - fraction[0]) * (below ? fraction[1] : 1 - fraction[1]) * inverse_length(x);
 #pragma unroll
         for (int at = 0; at < 8; ++at) blend[at] += x[at] * share;
     }
@@ -141,5 +159,6 @@ extern "C" __global__ void sample(const half* map, const float2* keypoints, cons
     __syncthreads();
     Matrix target = targets[image];
     for (int channel = threadIdx.x / 8; channel < WIDTH; channel += THREADS / 8)
-        if (first + lane % 8 < count) ((float*)target.values)[channel * target.stride + first + lane % 8] = found[lane % 8][channel];
+        if (first + lane % 8 < count)
+            ((float*)target.values)[channel * target.stride + first + lane % 8] = found[lane % 8][channel];
 }

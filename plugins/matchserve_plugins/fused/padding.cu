@@ -10,8 +10,11 @@ extern "C" __global__ void pad_descriptors(const Matrix* sources, const int* cou
 #pragma unroll
     for (int row = 0; row < 8; ++row) {
         int at = (blockIdx.y * 8 + row) * source.stride + keypoint;
-        if (real) values[row] = source.value_bytes == 2 ? ((const half*)source.values)[at] : pack(((const float*)source.values)[at], 0);
+        if (real)
+            values[row] =
+                source.value_bytes == 2 ? ((const half*)source.values)[at] : pack(((const float*)source.values)[at], 0);
     }
 #pragma unroll
-    for (int row = 0; row < 8; ++row) padded[((blockIdx.z * gridDim.y + blockIdx.y) * 8 + row) * bucket + keypoint] = values[row];
+    for (int row = 0; row < 8; ++row)
+        padded[((blockIdx.z * gridDim.y + blockIdx.y) * 8 + row) * bucket + keypoint] = values[row];
 }

@@ -1,8 +1,9 @@
 // All that lies between one attention and the next: the perceptron, the residual sum, and the next projections.
 //
-// A block keeps 16 * ROW_TILES tokens in shared memory throughout. Each of its warps owns some columns of every product,
-// and streams those weights straight into registers, in the order that `operands.fragments` laid them out. That order
-// leaves a lane with eight neighbouring columns of every 32. NORMALISED picks LayerNorm and GELU in place of ReLU.
+// A block keeps 16 * ROW_TILES tokens in shared memory throughout. Each of its warps owns some columns of every
+// product, and streams those weights straight into registers, in the order that `operands.fragments` laid them out.
+// That order leaves a lane with eight neighbouring columns of every 32. NORMALISED picks LayerNorm and GELU in place of
+// ReLU.
 
 constexpr int HIDDEN = 2 * WIDTH, STRIDE = HIDDEN + SKEW;
 constexpr int ROWS = 16 * ROW_TILES, WARPS = 8, THREADS = 32 * WARPS;
@@ -10,13 +11,15 @@ constexpr float LAYER_NORM_EPSILON = 1e-5f;
 // Loads in flight for each lane. They run on from one product into the next.
 constexpr int AHEAD = 16;
 // The loads of one warp, for the projections and for the perceptron.
-constexpr int PROJECTION_LOADS = WIDTH * PROJECTED / 256 / WARPS, PERCEPTRON_LOADS = HIDDEN * (HIDDEN + WIDTH) / 256 / WARPS;
+constexpr int PROJECTION_LOADS = WIDTH * PROJECTED / 256 / WARPS,
+              PERCEPTRON_LOADS = HIDDEN * (HIDDEN + WIDTH) / 256 / WARPS;
 
 struct WeightStream {
     const Words* next;
     Words ahead[AHEAD];
 
-    __device__ WeightStream(const Words* weights, int loads) : next(weights + threadIdx.x / 32 * loads * 32 + threadIdx.x % 32) {
+    __device__ WeightStream(const Words* weights, int loads)
+        : next(weights + threadIdx.x / 32 * loads * 32 + threadIdx.x % 32) {
 #pragma unroll
         for (int slot = 0; slot < AHEAD; ++slot) refill(slot);
     }
@@ -38,7 +41,7 @@ struct Columns {
     float sums[ROW_TILES][4 * RUNS][4];
 
     __device__ Columns(const float* bias) {
-        each([&](int, int column, float(&x)[8]) { load_eight(x, bias + column); });
+        each([&](int, int column, float (&x)[8]) { load_eight(x, bias + column); });
     }
 
     // Calls `change(row, column, values)` with each of this lane's runs of eight.
@@ -89,12 +92,13 @@ __device__ void load_tokens(half* rows, const float* tokens) {
 }
 
 // `turns` holds a cosine and a sine for each two channels of a head, or is null.
-__device__ void project(const half* rows, WeightStream& weights, const float* bias, const float* turns, half* projected) {
+__device__ void project(const half* rows, WeightStream& weights, const float* bias, const float* turns,
+                        half* projected) {
 #pragma unroll 1
     for (int part = 0; part < 3; ++part) {
         Columns<1> result(bias + part * WIDTH);
         result.add_product(rows, WIDTH, weights);
-        result.each([&](int row, int column, float(&x)[8]) {
+        result.each([&](int row, int column, float (&x)[8]) {
             if (turns && part < 2) {
                 float turn[8];
                 load_eight(turn, turns + row * 64 + column % 64);
@@ -113,7 +117,7 @@ __device__ void project(const half* rows, WeightStream& weights, const float* bi
 // Ends with a barrier, after which the rows of the first product may be overwritten.
 __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
     if (!NORMALISED) {
-        hidden.each([](int, int, float(&x)[8]) {
+        hidden.each([](int, int, float (&x)[8]) {
 #pragma unroll
             for (int at = 0; at < 8; ++at) x[at] = relu(x[at]);
         });
@@ -121,7 +125,7 @@ __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
         return;
     }
     __shared__ float2 parts[ROWS][HIDDEN / 32 + 1], moments[ROWS];
-    hidden.each([&](int row, int column, float(&x)[8]) {
+    hidden.each([&](int row, int column, float (&x)[8]) {
         float sum = 0, squares = 0;
 #pragma unroll
         for (int at = 0; at < 8; ++at) sum += x[at], squares += x[at] * x[at];
@@ -131,12 +135,13 @@ __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
     __syncthreads();
     if (threadIdx.x < ROWS) {
         float sum = 0, squares = 0;
-        for (int run = 0; run < HIDDEN / 32; ++run) sum += parts[threadIdx.x][run].x, squares += parts[threadIdx.x][run].y;
+        for (int run = 0; run < HIDDEN / 32; ++run)
+            sum += parts[threadIdx.x][run].x, squares += parts[threadIdx.x][run].y;
         float mean = sum / HIDDEN;
         moments[threadIdx.x] = {mean, rsqrtf(relu(squares / HIDDEN - mean * mean) + LAYER_NORM_EPSILON)};
     }
     __syncthreads();
-    hidden.each([&](int row, int column, float(&x)[8]) {
+    hidden.each([&](int row, int column, float (&x)[8]) {
         float gain[8], shift[8];
         load_eight(gain, gain_and_shift + column);
         load_eight(shift, gain_and_shift + HIDDEN + column);
@@ -149,8 +154,9 @@ __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
 }
 
 // Both grids are (bucket / ROWS, images).
-extern "C" __global__ __launch_bounds__(THREADS) void begin(const float* tokens, const Words* matrices, const float* bias,
-                                                            const float* turns, half* projected, const int* counts, int bucket) {
+extern "C" __global__ __launch_bounds__(THREADS) void begin(const float* tokens, const Words* matrices,
+                                                            const float* bias, const float* turns, half* projected,
+                                                            const int* counts, int bucket) {
     WeightStream weights(matrices, PROJECTION_LOADS);
     wait_for_earlier_kernels();
     if (blockIdx.x * ROWS >= counts[blockIdx.y]) return;
@@ -181,10 +187,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void update(float* tokens, cons
     finish_copies();
     hidden.add_product(rows, HIDDEN, weights);
     activate(hidden, vectors + HIDDEN + WIDTH + PROJECTED);
-    hidden.each([&](int row, int column, float(&x)[8]) { *(Words*)(rows + row * STRIDE + column) = pack(x); });
+    hidden.each([&](int row, int column, float (&x)[8]) { *(Words*)(rows + row * STRIDE + column) = pack(x); });
 
     Columns<1> updated(vectors + HIDDEN);
-    updated.each([&](int row, int column, float(&x)[8]) {
+    updated.each([&](int row, int column, float (&x)[8]) {
         float before[8];
         load_eight(before, tokens + row * WIDTH + column);
 #pragma unroll
@@ -193,11 +199,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void update(float* tokens, cons
     __syncthreads();
     updated.add_product(rows, HIDDEN, weights);
     __syncthreads();
-    updated.each([&](int row, int column, float(&x)[8]) {
+    updated.each([&](int row, int column, float (&x)[8]) {
         float4* target = (float4*)(tokens + row * WIDTH + column);
         target[0] = {x[0], x[1], x[2], x[3]}, target[1] = {x[4], x[5], x[6], x[7]};
         *(Words*)(rows + row * STRIDE + column) = pack(x);
     });
     __syncthreads();
-    project(rows, weights, vectors + HIDDEN + WIDTH, turns ? turns + first * 64 : nullptr, projected + first * PROJECTED);
+    project(rows, weights, vectors + HIDDEN + WIDTH, turns ? turns + first * 64 : nullptr,
+            projected + first * PROJECTED);
 }

@@ -19,8 +19,7 @@ from matchserve_plugins.fused.operands import HALF, SKEW, WIDTH, Addresses, Arra
 HEADS, HEAD_WIDTH = 4, 64
 # These mirror attention.cu and perceptron.cu.
 ATTENTION_SHARED_BYTES = 4 * 128 * (HEAD_WIDTH + SKEW) * HALF
-WARPS, LOADS_AHEAD = 8, 16
-VARIANT = 1, 4, 2
+QUERIES, WARPS, LOADS_AHEAD = 64, 8, 16
 
 
 class Transformer:
@@ -40,23 +39,20 @@ class Transformer:
 
     def enqueue(self, at: Addresses, images: int, bucket: int, stream: int) -> None:
         # Larger blocks read less, but must not leave the GPU half empty. The size changes no bit of the result.
-        tokens, processors = images * bucket, kernels.multiprocessor_count()
-        rows = 64 if tokens // 32 > processors else 32
-        tiles, warps, blocks = VARIANT
-        queries = 16 * tiles * warps
+        rows = 64 if images * bucket // 32 > kernels.multiprocessor_count() else 32
         shared_bytes = rows * (2 * WIDTH + SKEW) * HALF
         begin, update = (
             kernel("perceptron.cu", name, 32 * WARPS, shared_bytes, ROW_TILES=rows // 16, NORMALISED=self._normalised)
             for name in ("begin", "update")
         )
-        attend = kernel("attention.cu", "attend", 64 * warps, ATTENTION_SHARED_BYTES, ROW_WARPS=warps, ROW_TILES=tiles, BLOCKS=blocks)
+        attend = kernel("attention.cu", "attend", 32 * WARPS, ATTENTION_SHARED_BYTES)
 
         grid, turns, lengths = (bucket // rows, images), at.get("turns", 0), (at["counts"], bucket)
         begin.launch(grid, stream, at["tokens"], *self._first, turns, at["projected"], *lengths)
         for layer, weights in enumerate(self._layers):
             across = layer % 2
             attention = at["projected"], at["messages"], *lengths, across
-            attend.launch((bucket // queries, HEADS, images), stream, *attention, early=True)
+            attend.launch((bucket // QUERIES, HEADS, images), stream, *attention, early=True)
             # Only attention within an image knows positions.
             next_turns = turns if across and layer + 1 < len(self._layers) else 0
             perceptron = at["tokens"], at["messages"], *weights, next_turns, at["projected"], *lengths

@@ -28,17 +28,13 @@ def _release_with(owner: object, release: Callable[[Any], object], handle: Any) 
 def use_device(index: int) -> None:
     """Make the device's primary context, which TensorRT also uses, this thread's."""
     _checked(driver.cuInit(0))
-    device = _checked(driver.cuDeviceGet(index))
-    _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
+    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+    _checked(driver.cuCtxSetCurrent(context))
 
 
-def tune_memory() -> None:
-    # A stack is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more.
+def shrink_stacks() -> None:
+    """One is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more."""
     _checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 16))
-    # By default the pool hands its free memory back to the system at every wait.
-    pool = _checked(driver.cuDeviceGetDefaultMemPool(_checked(driver.cuCtxGetDevice())))
-    threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    _checked(driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(2**64 - 1)))
 
 
 def driver_version() -> int:
@@ -50,15 +46,6 @@ class DeviceMemory:
         self.size = size
         self.address = int(_checked(driver.cuMemAlloc(max(size, 1))))
         _release_with(self, driver.cuMemFree, self.address)
-
-
-class PooledMemory:
-    """Cheap to make and to drop, in the order of a stream."""
-
-    def __init__(self, size: int, stream: "Stream") -> None:
-        self.address = int(_checked(driver.cuMemAllocAsync(max(size, 1), stream.handle)))
-        # The release holds the stream, which must outlive it.
-        _release_with(self, lambda address: driver.cuMemFreeAsync(address, stream.handle), self.address)
 
 
 class PinnedMemory:
@@ -82,9 +69,6 @@ class Stream:
         self._stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.handle = int(self._stream)
         _release_with(self, driver.cuStreamDestroy, self._stream)
-
-    def allocate(self, size: int) -> PooledMemory:
-        return PooledMemory(size, self)
 
     def upload(self, device_address: int, host_address: int, size: int) -> None:
         if size:

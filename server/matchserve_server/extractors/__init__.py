@@ -5,6 +5,7 @@ from typing import Protocol
 
 from matchserve_server.arrays import Array
 from matchserve_server.features import Features
+from matchserve_server.images import View
 from matchserve_server.settings import Settings
 
 
@@ -13,3 +14,11 @@ class Extractor(Protocol):
 
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         """The features of each 8-bit image, grey or RGB, in its own pixels, by falling score."""
+
+
+class DecodingExtractor:
+    """An extractor that can decode some files itself."""
+
+    def view_of(self, encoded: bytes, resize: tuple[int, ...], label: str) -> View | None:
+        """A view whose pixels only stand for the file's until `extract` gets them, or None to decode it as usual."""
+        raise NotImplementedError

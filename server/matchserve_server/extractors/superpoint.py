@@ -44,20 +44,21 @@ class Tile:
     def image_size(self) -> tuple[int, int]:
         return self.image.shape[1], self.image.shape[0]
 
+    @property
+    def pixels(self) -> Array:
+        return self.image[self.y.start : self.y.stop, self.x.start : self.x.stop]
 
-def place(tiles: Sequence[Tile], inputs: Tensors) -> None:
-    """Fill in the network's inputs. It reads nothing of `tile` beyond each extent."""
-    for row, tile in enumerate(tiles):
-        x, y = tile.x, tile.y
-        inputs["tile"][row, : y.length, : x.length] = tile.image[y.start : y.stop, x.start : x.stop]
-        left, top = x.keep_start - x.start, y.keep_start - y.start
-        inputs["window"][row] = left, top, x.keep_stop - x.start, y.keep_stop - y.start
-        inputs["placement"][row] = x.start, y.start, *tile.image_size
-        inputs["extent"][row] = x.length, y.length
+
+def place(tile: Tile, inputs: Tensors, row: int) -> None:
+    """Fill in the inputs that tell the network where a tile lies."""
+    x, y = tile.x, tile.y
+    inputs["window"][row] = x.keep_start - x.start, y.keep_start - y.start, x.keep_stop - x.start, y.keep_stop - y.start
+    inputs["placement"][row] = x.start, y.start, *tile.image_size
+    inputs["extent"][row] = x.length, y.length
 
 
 @functools.lru_cache(256)
-def _cut(width: int, height: int, canvases: tuple[Canvas, ...]) -> list[tuple[Span, Span, Canvas]]:
+def cut(width: int, height: int, canvases: tuple[Canvas, ...]) -> list[tuple[Span, Span, Canvas]]:
     if not canvases:
         grid = product(spans(width, LONGEST_UNPADDED_SIDE), spans(height, LONGEST_UNPADDED_SIDE))
         return [(x, y, Canvas(x.length, y.length, 1)) for x, y in grid]
@@ -112,7 +113,7 @@ class SuperPoint:
         height, width = image.shape
         if min(width, height) < SMALLEST_SIDE or is_blank(image):
             return []
-        return [Tile(image, settings, *part) for part in _cut(width, height, self._canvases)]
+        return [Tile(image, settings, *part) for part in cut(width, height, self._canvases)]
 
     def _run(self, canvas: Canvas, slots: int, tiles: list[Tile]) -> list[Features]:
         inputs: Tensors = {
@@ -122,7 +123,9 @@ class SuperPoint:
             "extent": np.zeros((len(tiles), 2), np.int32),
             "slots": np.zeros(slots, np.int32),
         }
-        place(tiles, inputs)
+        for row, tile in enumerate(tiles):
+            place(tile, inputs, row)
+            inputs["tile"][row, : tile.y.length, : tile.x.length] = tile.pixels
         found, sizes = self._runner.run(inputs), [tile.image_size for tile in tiles]
         return list(map(Features, found["keypoints"], found["scores"], found["descriptors"], sizes))
 

@@ -9,10 +9,8 @@ from matchserve_plugins.fused.operands import MATRIX
 from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.transformer import Transformer
 from matchserve_server.arrays import Array, Tensors
-from matchserve_server.batching import batch_sizes
 from matchserve_server.engines.tensorrt import Lengths, Session
 from matchserve_server.features import Features
-from matchserve_server.fused.descriptors import GpuDescriptors
 from matchserve_server.fused.runner import FusedRunner
 from matchserve_server.manifest import Manifest, TensorSpec
 from matchserve_server.matcher import Matcher
@@ -52,7 +50,8 @@ class FusedMatcher(Matcher):
         self._batch_limit = manifest.networks["matcher"].planned.ranges["batch"][-1]
 
     def keep(self, features: Features) -> Features:
-        descriptors = GpuDescriptors.of(features.descriptors, self._runner.stream).as_array()
+        descriptors = self._runner.descriptors.place(features.descriptors).as_array()
+        self._runner.descriptors.settle()
         return Features(features.keypoints.copy(), features.scores.copy(), descriptors, features.image_size)
 
     def match(self, pairs: Sequence[Pair]) -> list[Tensors]:
@@ -76,20 +75,21 @@ class FusedMatcher(Matcher):
         return [results[index] for index in range(len(pairs))]
 
     def _run(self, pairs: list[Pair], bucket: int) -> list[Tensors]:
-        batch = min(size for size in batch_sizes(self._largest(bucket)) if size >= len(pairs))
-        session = self._runner.ready({"batch": batch, "bucket": bucket})
+        session = self._runner.ready({"batch": 1 << (len(pairs) - 1).bit_length(), "bucket": bucket})
         given, held = session.on_host, []
         given["counts"][...] = 0
         for row, pair in enumerate(pairs):
             given["match_threshold"][row] = pair.match_threshold
             # The kernels take a pair with an empty side as having two.
             for side, features in enumerate((pair.first, pair.second) if pair.first and pair.second else ()):
-                held.append(GpuDescriptors.of(features.descriptors, self._runner.stream))
+                held.append(self._runner.descriptors.place(features.descriptors))
                 given["sources"][row, side], given["counts"][row, side] = held[-1].matrix, len(features)
                 given["keypoints"][row, side, : len(features)] = features.keypoints
                 given["scores"][row, side, : len(features)] = features.scores
                 given["image_sizes"][row, side] = features.image_size
-        return unstack(self._runner.replay(session))
+        matched = self._runner.replay(session)
+        self._runner.descriptors.settle()
+        return unstack(matched)
 
     def _largest(self, bucket: int) -> int:
         return min(self._batch_limit, LARGEST_SIMILARITIES // bucket**2)

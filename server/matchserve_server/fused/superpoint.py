@@ -1,20 +1,26 @@
 """SuperPoint: kernels run the large convolutions, a plan the small ones, and kernels again choose the keypoints."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
+from matchserve_plugins.fused import jpeg
 from matchserve_plugins.fused.keypoints import Keypoints
 from matchserve_plugins.fused.operands import MATRIX
 from matchserve_plugins.fused.stem import Stem
 from matchserve_server.arrays import Array
 from matchserve_server.batching import batch_sizes
 from matchserve_server.engines.tensorrt import Lengths, Session
-from matchserve_server.extractors.superpoint import Canvas, SuperPoint, Tile, place
+from matchserve_server.extractors import DecodingExtractor
+from matchserve_server.extractors.superpoint import Canvas, SuperPoint, Tile, cut, place
+from matchserve_server.extractors.tiles import SMALLEST_SIDE
 from matchserve_server.features import Features
-from matchserve_server.fused.descriptors import GpuDescriptors
+from matchserve_server.fused.jpeg import Undecoded, undecoded_view
 from matchserve_server.fused.runner import FusedRunner
+from matchserve_server.images import View
 from matchserve_server.manifest import Manifest, TensorSpec
 from matchserve_server.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_server.settings import MAX_KEYPOINTS, Settings
@@ -22,35 +28,42 @@ from matchserve_server.settings import MAX_KEYPOINTS, Settings
 
 class _Runner(FusedRunner):
     def load(self, weights: dict[str, Array]) -> None:
-        self._parts = Stem(weights, self.hold), Keypoints(NMS_RADIUS, NMS_RECOVERY_ROUNDS, MAX_KEYPOINTS)
+        self._parts = (
+            jpeg.Decoder(),
+            Stem(weights, self.hold),
+            Keypoints(NMS_RADIUS, NMS_RECOVERY_ROUNDS, MAX_KEYPOINTS),
+        )
         self.uploaded = [
             *(spec for spec in self.uploaded if spec.name != "slots"),
             TensorSpec("keypoint_threshold", "float32", ["batch"]),
             TensorSpec("max_keypoints", "int32", ["batch"]),
+            TensorSpec("jpegs", "uint8", ["batch", jpeg.JPEG_BYTES]),
             TensorSpec("targets", MATRIX, ["batch"]),  # type: ignore[arg-type]
         ]
         self.downloaded = [
             TensorSpec("keypoints", "float32", ["batch", MAX_KEYPOINTS, 2]),
             TensorSpec("scores", "float32", ["batch", MAX_KEYPOINTS]),
             TensorSpec("counts", "int32", ["batch"]),
+            TensorSpec("verdicts", "int32", ["batch", 2]),
         ]
 
     def extra_sizes(self, lengths: Lengths) -> dict[str, int]:
-        shape = lengths["batch"], lengths["height"], lengths["width"]
-        return {name: size for part in self._parts for name, size in part.sizes(*shape).items()}
+        return {name: size for part in self._parts for name, size in part.sizes(*_shape(lengths)).items()}
 
     def enqueue(self, session: Session, at: Mapping[str, int]) -> None:
-        (stem, keypoints), lengths = self._parts, session.lengths
-        stem.enqueue(at, lengths["batch"], lengths["height"], lengths["width"], self.stream.handle)
+        (decoder, stem, keypoints), shape = self._parts, _shape(session.lengths)
+        decoder.enqueue(at, *shape, self.stream.handle)
+        stem.enqueue(at, *shape, self.stream.handle)
         super().enqueue(session, at)
-        keypoints.enqueue(at, lengths["batch"], lengths["height"], lengths["width"], self.stream.handle)
+        keypoints.enqueue(at, *shape, self.stream.handle)
 
 
-class FusedSuperPoint(SuperPoint):
+class FusedSuperPoint(SuperPoint, DecodingExtractor):
     _runner: _Runner
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "extractor", folder, device))
+        self._longest_side = max(max(canvas.width, canvas.height) for canvas in self._canvases)
 
     def warm_up(self) -> None:
         shapes = [_lengths(canvas, batch) for canvas in self._canvases for batch in batch_sizes(canvas.largest_batch)]
@@ -60,25 +73,58 @@ class FusedSuperPoint(SuperPoint):
         """Each image has its own limit, so all can share a batch."""
         return MAX_KEYPOINTS
 
+    def view_of(self, encoded: bytes, resize: tuple[int, ...], label: str) -> View | None:
+        view = undecoded_view(encoded, resize, label)
+        if view is None or not SMALLEST_SIDE <= min(view.image_size) <= max(view.image_size) <= self._longest_side:
+            return None
+        (_, _, canvas), *others = cut(*view.image_size, self._canvases)
+        return (
+            view if not others and jpeg.fits(cast(Undecoded, view.pixels).scan, canvas.height, canvas.width) else None
+        )
+
+    def _tiles(self, image: Array, settings: Settings) -> list[Tile]:
+        if isinstance(image, Undecoded):
+            return [Tile(image, settings, *cut(image.shape[1], image.shape[0], self._canvases)[0])]
+        return super()._tiles(image, settings)
+
     def _run(self, canvas: Canvas, slots: int, tiles: list[Tile]) -> list[Features]:
         session = self._runner.ready(_lengths(canvas, len(tiles)))
         given, targets = session.on_host, []
-        place(tiles, given)
         for row, tile in enumerate(tiles):
+            place(tile, given, row)
+            if isinstance(tile.image, Undecoded):
+                description, data = tile.image.scan
+                given["jpegs"][row].data[:] = description
+                given["tile"][row].data.cast("B")[: len(data)] = data
+            else:
+                given["jpegs"][row] = 0
+                given["tile"][row, : tile.y.length, : tile.x.length] = tile.pixels
             limit, threshold = tile.settings.max_keypoints, tile.settings.keypoint_threshold
-            targets.append(GpuDescriptors.empty((self._descriptor_width, limit), np.float32, self._runner.stream))
+            targets.append(self._runner.descriptors.empty(self._descriptor_width, limit))
             given["targets"][row] = targets[-1].matrix
             # No score exceeds 1, and a far larger threshold would not fit.
             given["max_keypoints"][row], given["keypoint_threshold"][row] = limit, min(threshold, 1)
         found = self._runner.replay(session)
-        return [
-            Features(keypoints, scores, target.as_array(), tile.image_size)[:count]
-            for keypoints, scores, count, target, tile in zip(
-                found["keypoints"], found["scores"], found["counts"], targets, tiles, strict=True
-            )
-        ]
+
+        results, verdicts = [], found["verdicts"].tolist()
+        for row, (tile, count) in enumerate(zip(tiles, found["counts"].tolist(), strict=True)):
+            if isinstance(tile.image, Undecoded) and not all(verdicts[row]):
+                results += self.extract([(np.asarray(tile.image), tile.settings)])
+            else:
+                keypoints, scores = found["keypoints"][row, :count], found["scores"][row, :count]
+                results.append(Features(keypoints, scores, targets[row][:, :count], tile.image_size))
+        return results
+
+    def _best(self, parts: list[Features], image: Array, settings: Settings) -> Features:
+        """The kernels have held each tile to the settings."""
+        return parts[0] if len(parts) == 1 else super()._best(parts, image, settings)
 
 
+def _shape(lengths: Lengths) -> tuple[int, int, int]:
+    return lengths["batch"], lengths["height"], lengths["width"]
+
+
+@functools.cache
 def _lengths(canvas: Canvas, batch: int) -> Lengths:
     """With those of the plan's tensors, which are a quarter and an eighth of the size."""
     sides = {"height": canvas.height, "width": canvas.width}

@@ -1,14 +1,15 @@
 """The steps that take encoded images: NAME and NAME_extract. Each is one process, so features are never serialised."""
 
 import os
-from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from matchserve_server.arrays import Tensors
 from matchserve_server.errors import BadInput
+from matchserve_server.extractors import DecodingExtractor
 from matchserve_server.extractors.table import takes_colour
 from matchserve_server.features import Features
 from matchserve_server.images import View, load_view, view_bytes
@@ -22,7 +23,7 @@ DECODING_THREADS = 8
 @dataclass(frozen=True)
 class _Job:
     # Every image of a batch is decoding before the first is waited for.
-    views: list[Future[View]]
+    views: list[Callable[[], View]]
     settings: Settings
 
 
@@ -47,18 +48,20 @@ class _ImageStep(Step[_Job]):
                 f"{self.inputs[0]} holds a batch of {len(images[0])}; results differ in length, "
                 "so send one to a request and the server will batch them"
             )
-        views = [
-            self._decoders.submit(load_view, image.item(), settings.resize, name, self._colour)
-            for name, image in zip(self.inputs, images, strict=True)
-        ]
-        return _Job(views, settings)
+        named = zip(images, self.inputs, strict=True)
+        return _Job([self._start(image.item(), settings.resize, name) for image, name in named], settings)
+
+    def _start(self, encoded: bytes, resize: tuple[int, ...], name: str) -> Callable[[], View]:
+        if isinstance(self._extractor, DecodingExtractor) and (view := self._extractor.view_of(encoded, resize, name)):
+            return lambda: view
+        return self._decoders.submit(load_view, encoded, resize, name, self._colour).result
 
     def wait_for(self, job: _Job) -> None:
         for view in job.views:
-            view.result()
+            view()
 
     def extract(self, jobs: Sequence[_Job]) -> tuple[list[View], list[Features]]:
-        views = [(view.result(), job.settings) for job in jobs for view in job.views]
+        views = [(view(), job.settings) for job in jobs for view in job.views]
         features = self._extractor.extract([(view.pixels, settings) for view, settings in views])
         return [view for view, _ in views], features
 

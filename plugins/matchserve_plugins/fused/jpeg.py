@@ -1,0 +1,96 @@
+"""Decodes baseline JPEG files to grey, in place.
+
+jpegs     uint8 (images, JPEG_BYTES)       each `Scan.description`, or zeros for an image that is pixels already
+extent    int32 (images, 2)                each image's width and height
+tile      uint8 (images, height, width)    each image's `Scan.data` at first, and then its pixels at the top left
+verdicts  int32 (images, 2)                unless both are 1, libjpeg must decode that image instead
+"""
+
+import struct
+from typing import NamedTuple
+
+from matchserve_plugins import kernels
+from matchserve_plugins.fused.operands import Addresses, Sizes, kernel
+
+# These mirror jpeg.cu.
+COUNTS, CODE_BYTES, STEPS = struct.Struct("<4i"), 16 + 256, 64
+JPEG_BYTES = COUNTS.size + STEPS + 6 * CODE_BYTES
+THREADS, PIXELS_PER_BLOCK = 1024, 2048
+# The decoder reads this far ahead.
+SPARE_BYTES = 16
+
+BASELINE, CODES, QUANTISATION, RESTARTS, ADOBE = 0xFFC0, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFEE
+END_OF_IMAGE = b"\xff\xd9"
+# Luma's blocks across and down in a unit, by the byte that gives them.
+SAMPLINGS = {0x11: (1, 1), 0x21: (2, 1), 0x12: (1, 2), 0x22: (2, 2)}
+EVERY_COEFFICIENT = bytes([0, 63, 0])
+
+
+class Scan(NamedTuple):
+    description: bytes
+    data: memoryview
+
+
+def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | None:
+    """None unless the kernels take this kind of file.
+
+    A segment is a marker, and where its content starts and stops. The last is the scan's header.
+    """
+    if not encoded.endswith(END_OF_IMAGE):
+        return None
+    frame, codes, steps = b"", {}, {}
+    for marker, start, stop in segments:
+        if marker == BASELINE:
+            frame = encoded[start + 5 : stop]
+        elif marker in (RESTARTS, ADOBE):
+            # The second may say that the components are not luma and chroma.
+            return None
+        while marker == CODES and start < stop:
+            end = start + 17 + sum(encoded[start + 1 : start + 17])
+            codes[encoded[start]], start = encoded[start + 1 : end].ljust(CODE_BYTES, b"\0"), end
+        while marker == QUANTISATION and start < stop and encoded[start] < 16:
+            steps[encoded[start]], start = encoded[start + 1 : start + 1 + STEPS], start + 1 + STEPS
+        if marker in (CODES, QUANTISATION) and start != stop:
+            return None
+
+    header, data = encoded[start:stop], memoryview(encoded)[stop:-2]
+    names = frame[1::3]
+    if names not in (b"\1", b"\1\2\3") or frame[5::3].strip(b"\x11") or not data or len(frame) != 1 + 3 * len(names):
+        return None
+    if header[:1] + header[1:-3:2] + header[-3:] != frame[:1] + names + EVERY_COEFFICIENT:
+        return None
+    try:
+        across, down = SAMPLINGS[frame[2]]
+        # A lone component has a block to a unit, whatever it declares.
+        counts = COUNTS.pack(len(data), len(names), *((across, down) if len(names) > 1 else (1, 1)))
+        tables = [codes[name] for choice in header[2:-3:2] for name in (choice >> 4, 16 + (choice & 15))]
+        # Chroma's steps are not used, but a file that lacks them is damaged.
+        luma_steps, *_ = (steps[name] for name in frame[3::3])
+        description = b"".join([counts, luma_steps, *tables])
+    except LookupError:
+        return None
+    is_whole = len(description) == COUNTS.size + STEPS + len(tables) * CODE_BYTES
+    return Scan(description.ljust(JPEG_BYTES, b"\0"), data) if is_whole else None
+
+
+def fits(scan: Scan, height: int, width: int) -> bool:
+    return len(scan.data) + SPARE_BYTES <= height * width
+
+
+class Decoder:
+    def sizes(self, images: int, height: int, width: int) -> Sizes:
+        return {"unstuffed": images * height * width, "coefficients": 2 * images * _room(height, width)}
+
+    def enqueue(self, at: Addresses, images: int, height: int, width: int, stream: int) -> None:
+        room, known = _room(height, width), (at["jpegs"], at["extent"])
+        kernels.clear(at["coefficients"], 2 * images * room, stream)
+        reading = at["tile"], at["unstuffed"], at["coefficients"], at["verdicts"], height * width, room
+        kernel("jpeg.cu", "read_coefficients", THREADS).launch([images], stream, *known, *reading)
+        writing = at["coefficients"], at["tile"], at["verdicts"], height, width, room
+        grid = -(-height * width // PIXELS_PER_BLOCK), images
+        kernel("jpeg.cu", "write_pixels").launch(grid, stream, *known, *writing, early=True)
+
+
+def _room(height: int, width: int) -> int:
+    """Coefficients come in whole units, of up to 16 pixels a side."""
+    return (height + -height % 16) * (width + -width % 16)

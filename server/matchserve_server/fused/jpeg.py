@@ -1,0 +1,34 @@
+"""A JPEG file that stands in for its grey pixels, so that the GPU can decode it. libjpeg does if they are read."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from matchserve_plugins.fused.jpeg import Scan, read_scan
+from matchserve_server.arrays import Array
+from matchserve_server.images import IDENTITY, View, is_seen_as_stored, load_view
+from matchserve_server.jpeg_header import read_jpeg_header
+
+
+@dataclass(frozen=True)
+class Undecoded:
+    shape: tuple[int, int]
+    scan: Scan
+    encoded: bytes
+    label: str
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(load_view(self.encoded, (-1,), self.label).pixels, dtype)
+
+
+def undecoded_view(encoded: bytes, resize: tuple[int, ...], label: str) -> View | None:
+    """None unless the kernels take the file, and it needs neither turning nor resizing."""
+    header = read_jpeg_header(encoded)
+    if not (header and is_seen_as_stored((header.width, header.height), header.orientation, resize)):
+        return None
+    if not (scan := read_scan(encoded, header.segments)):
+        return None
+    pixels = Undecoded((header.height, header.width), scan, encoded, label)
+    return View(cast(Array, pixels), (header.width, header.height), IDENTITY)

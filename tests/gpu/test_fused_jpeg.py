@@ -1,0 +1,80 @@
+"""JPEG decoding on the GPU against OpenCV's libjpeg: the same pixels, or a refusal."""
+
+import io
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from matchserve_plugins.fused import jpeg
+from matchserve_server.fused.jpeg import undecoded_view
+from matchserve_server.images import load_view
+from support.gpu import Gpu
+
+pytestmark = pytest.mark.gpu
+
+HEIGHT, WIDTH = 504, 744
+
+
+def saved(image, **options):
+    file = io.BytesIO()
+    image.save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+def decoded_on_gpu(files):
+    """The pixels of each, or None where the host or the kernels refuse it."""
+    views = [undecoded_view(file, (), "photo") for file in files]
+    taken = [view.pixels for view in views if view and view.pixels.shape[0] <= HEIGHT and view.pixels.shape[1] <= WIDTH]
+    tile = np.full((len(taken), HEIGHT * WIDTH), 255, np.uint8)
+    for row, image in zip(tile, taken, strict=True):
+        row[: len(image.scan.data)] = image.scan.data
+    gpu, decoder, shape = Gpu(), jpeg.Decoder(), (len(taken), HEIGHT, WIDTH)
+    descriptions = np.frombuffer(b"".join(image.scan.description for image in taken), np.uint8)
+    gpu.give(tile=tile, jpegs=descriptions, extent=np.int32([image.shape[::-1] for image in taken]))
+    gpu.reserve(verdicts=8 * len(taken), **decoder.sizes(*shape))
+    decoder.enqueue(gpu.at, *shape, gpu.stream.handle)
+    results = zip(
+        taken, gpu.read("tile", shape, np.uint8), gpu.read("verdicts", (len(taken), 2), np.int32), strict=True
+    )
+    found = {
+        image.encoded: pixels[: image.shape[0], : image.shape[1]] for image, pixels, ok in results if (ok == 1).all()
+    }
+    return [found.get(file) for file in files]
+
+
+@pytest.fixture(scope="module")
+def photo(photos):
+    return Image.open(photos[0]).convert("RGB")
+
+
+def test_ordinary_files_give_libjpegs_pixels(photo):
+    random, files = np.random.default_rng(0), [saved(photo, quality=90), saved(photo.convert("L"), quality=100)]
+    for _ in range(24):
+        part = photo.resize(random.integers(16, 400, 2).tolist()).convert(random.choice(["RGB", "RGB", "L"]))
+        options = {"quality": random.integers(5, 96), "subsampling": random.integers(3), "optimize": random.integers(2)}
+        files.append(saved(part, **{name: int(value) for name, value in options.items()}))
+    tall = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_440]
+    files.append(cv2.imencode(".jpg", np.asarray(photo)[:99, :77], tall)[1].tobytes())
+    for file, found in zip(files, decoded_on_gpu(files), strict=True):
+        assert np.array_equal(found, cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_GRAYSCALE))
+
+
+def test_other_kinds_and_blank_images_are_left_to_libjpeg(photo):
+    small = photo.resize((160, 120))
+    others = [{"progressive": True}, {"restart_marker_rows": 1}, {"keep_rgb": True}]
+    files = [saved(small), saved(small) + b"\0", saved(small.convert("CMYK")), saved(Image.new("L", (99, 77), 9))]
+    found = decoded_on_gpu(files + [saved(small, **options) for options in others])
+    assert [pixels is not None for pixels in found] == [True] + [False] * 6
+
+
+def test_a_damaged_file_is_refused_or_gives_libjpegs_pixels(photo):
+    random, sound, files = np.random.default_rng(1), saved(photo.resize((88, 56)), quality=90), []
+    for _ in range(300):
+        start, added = random.integers(2, len(sound) - 2), random.bytes(random.choice([0, 1, 1, 1, 5]))
+        files.append(sound[:start] + added + sound[min(start + random.choice([1, 1, 1, 40]), len(sound) - 2) :])
+    accepted = [(file, found) for file, found in zip(files, decoded_on_gpu(files), strict=True) if found is not None]
+    assert 20 < len(accepted) < 280
+    for file, found in accepted:
+        assert np.array_equal(found, load_view(file, (), "photo").pixels)
