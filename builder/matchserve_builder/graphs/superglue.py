@@ -75,15 +75,14 @@ def _final_projection(weights: Tensors) -> Affine:
 
 
 def _embed(pair: PaddedPair, weights: Tensors) -> Value:
-    """The first layer is fp32 at any precision: fp16 cannot tell neighbouring pixels of a large image apart."""
+    """In fp32 at any precision: fp16 cannot tell neighbouring pixels of a large image apart."""
     sizes = pair.image_sizes.unsqueeze(2)
     x = ((pair.keypoints - sizes * 0.5) / (sizes.max(3, keep=True) * 0.7)).concat(3, pair.scores.unsqueeze(3))
     last = 3 * (len(ENCODER_WIDTHS) - 2)
     for index in range(0, last, 3):
         x = _normalised_layer(weights, f"kenc.encoder.{index}", f"kenc.encoder.{index + 1}")(x).op("Relu")
-        x = x.cast(pair.descriptors.dtype)
     encoding = Affine.linear(weights, f"kenc.encoder.{last}")(x)
-    return pair.descriptors.cast(np.float32).transpose(0, 1, 3, 2) + encoding.cast(np.float32)
+    return pair.descriptors.cast(np.float32).transpose(0, 1, 3, 2) + encoding
 
 
 def _projections(weights: Tensors, name: str) -> tuple[Affine, Affine, Affine]:

@@ -23,7 +23,8 @@ BASELINE, CODES, QUANTISATION, RESTARTS, ADOBE = 0xFFC0, 0xFFC4, 0xFFDB, 0xFFDD,
 END_OF_IMAGE = b"\xff\xd9"
 # Luma's blocks across and down in a unit, by the byte that gives them.
 SAMPLINGS = {0x11: (1, 1), 0x21: (2, 1), 0x12: (1, 2), 0x22: (2, 2)}
-EVERY_COEFFICIENT = bytes([0, 63, 0])
+EVERY_COEFFICIENT, SIZES = bytes([0, 63, 0]), bytes(range(16))
+CODE_NAMES = frozenset((0, 1, 2, 3, 16, 17, 18, 19))
 
 
 class Scan(NamedTuple):
@@ -63,14 +64,17 @@ def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | No
         across, down = SAMPLINGS[frame[2]]
         # A lone component has a block to a unit, whatever it declares.
         counts = COUNTS.pack(len(data), len(names), *((across, down) if len(names) > 1 else (1, 1)))
-        tables = [codes[name] for choice in header[2:-3:2] for name in (choice >> 4, 16 + (choice & 15))]
+        tables = [codes[name] for choice in header[2:-3:2] for name in (choice >> 4, 16 + choice % 16)]
         # Chroma's steps are not used, but a file that lacks them is damaged.
         luma_steps, *_ = (steps[name] for name in frame[3::3])
         description = b"".join([counts, luma_steps, *tables])
     except LookupError:
         return None
     is_whole = len(description) == COUNTS.size + STEPS + len(tables) * CODE_BYTES
-    return Scan(description.ljust(JPEG_BYTES, b"\0"), data) if is_whole else None
+    # A first coefficient's symbol is only a size.
+    is_sound = not any(table[16:].translate(None, SIZES) for table in tables[::2])
+    has_known_names = codes.keys() <= CODE_NAMES and max(steps) < 4
+    return Scan(description.ljust(JPEG_BYTES, b"\0"), data) if is_whole and is_sound and has_known_names else None
 
 
 def fits(scan: Scan, height: int, width: int) -> bool:
