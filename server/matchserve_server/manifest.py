@@ -156,7 +156,9 @@ class Manifest(Built):
 
     @property
     def computed_by(self) -> str:
-        return super().computed_by + " with fused kernels" * self.is_fused
+        if self.is_fused:
+            return f"{self.engine} {self.engine_version}+kernels {self.precision}"
+        return super().computed_by
 
     def read_network(self, folder: Path, role: str) -> bytes:
         network = self.networks[role]

@@ -33,7 +33,8 @@ def repository(tmp_path_factory, weights):
     builds = [
         (["sift"], None),
         ([MODEL, "--weights", weights], None),
-        (["superglue-indoor", "--weights", weights], None),
+        (["superglue-indoor", "--weights", weights, "--low-memory"], None),
+        (["superglue-indoor", "--weights", weights, "--no-kernels", "--name", "indoor-plans"], None),
         (["superglue-indoor", "--weights", weights, "--precision", "fp32", "--name", "indoor-fp32"], None),
         ([MODEL, "--weights", weights, "--precision", "fp32", "--name", "outdoor-fp32"], None),
         (["sift", "--engine", "tensorrt-rtx", "--name", "built-blind"], hidden),
@@ -61,12 +62,13 @@ def client(url):
 def test_auto_builds_checked_fp16_plans(repository):
     manifest = Manifest.read(version_folder(repository, MODEL))
     assert manifest.engine.startswith("tensorrt")
-    assert (manifest.precision, len(manifest.check)) == ("fp16", 4)
+    assert (manifest.precision, len(manifest.check), manifest.is_fused) == ("fp16", 4, True)
 
 
-def test_scannet_meets_the_fp16_bar(client, data):
-    total, returned, extra, correct = scannet_totals(client, "superglue-indoor", data, pixels=1.5)
-    print(f"ScanNet, fp16: {returned} of {total} within 1.5 px, {extra} extra, {correct} correct")
+@pytest.mark.parametrize("model", ["superglue-indoor", "indoor-plans"])
+def test_scannet_meets_the_fp16_bar(client, data, model):
+    total, returned, extra, correct = scannet_totals(client, model, data, pixels=1.5)
+    print(f"ScanNet, {model}: {returned} of {total} within 1.5 px, {extra} extra, {correct} correct")
     assert returned >= 0.94 * total
     assert extra <= 0.06 * total
     assert correct >= 1120
@@ -137,6 +139,32 @@ def test_concurrent_image_requests_get_their_own_answers(client, photos):
     alone = [call() for call in calls]
     for found, expected in zip(all_at_once(calls * 3), alone * 3, strict=True):
         assert agreement(ends(found), ends(expected), pixels=0.5)[0] >= 0.97 * len(expected) > 50
+
+
+def test_a_jpeg_gives_the_same_bits_as_its_pixels_and_a_damaged_one_its_error(client, photos):
+    for size in (640, 480), (333, 251), (1600, 1200):
+        files = [cv2.imencode(".jpg", cv2.resize(cv2.imread(str(photo)), size))[1] for photo in photos]
+        expected = client.match(*(cv2.imdecode(file, cv2.IMREAD_GRAYSCALE) for file in files), MODEL)
+        first, second = (file.tobytes() for file in files)
+        blank = cv2.imencode(".jpg", np.full(size[::-1], 99, np.uint8))[1].tobytes()
+        others = second, second[:2000] + second[9000:], blank
+        found, damaged, empty = all_at_once([partial(client.match, first, other, MODEL) for other in others])
+        assert np.array_equal(found.keypoints1, expected.keypoints1)
+        assert np.array_equal(found.matching_scores0, expected.matching_scores0)
+        assert len(found) > 100
+        assert str(damaged).startswith("image1 is truncated")
+        assert len(empty.keypoints1) == 0
+
+
+def test_images_features_and_cached_features_give_the_same_bits(client, greys):
+    images = [cv2.resize(grey, (640, 480)) for grey in greys]
+    sides = [client.extract(image, MODEL) for image in images]
+    pairs = [sides, (best(sides[0], 100), best(sides[1], 700)), (best(sides[0], 0), sides[1])]
+    alone = [client.match_features(*pair, MODEL) for pair in pairs]
+    assert np.array_equal(client.match(*images, MODEL).matching_scores0, alone[0].matching_scores0)
+    for found, expected in zip(client.match_many(pairs * 40, MODEL), alone * 40, strict=True):
+        assert np.array_equal(found.matches1, expected.matches1)
+        assert np.array_equal(found.matching_scores0, expected.matching_scores0)
 
 
 def test_an_overflow_in_fp16_is_an_error_for_that_request_alone(client, many_features):
