@@ -1,5 +1,7 @@
 """What is over a limit is refused before it takes memory, and what is legal does not add up to too much."""
 
+import queue
+import re
 import resource
 import struct
 import threading
@@ -70,19 +72,12 @@ class Capped:
         assert self.extract(self.photo).as_numpy("scores").size > 50
         return taken
 
-    def flood(self, model, tensors, count, **parameters):
-        """Each request's error or None, in the order of the answers."""
-        outcomes, inputs, finished = [], inputs_of(tensors), threading.Semaphore(0)
-
-        def record(result, error):
-            outcomes.append(error)
-            finished.release()
-
-        for _ in range(count):
-            self.client.async_infer(model, inputs, record, parameters=parameters, client_timeout=120)
-        for _ in range(count):
-            finished.acquire()
-        return outcomes
+    def flood(self, model, requests, **parameters):
+        """Sends all without waiting, and gives the errors."""
+        outcomes = queue.SimpleQueue()
+        for inputs in requests:
+            self.client.async_infer(model, inputs, lambda result, error: outcomes.put(error), parameters=parameters)
+        return [str(error) for error in (outcomes.get(timeout=300) for _ in requests) if error]
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +103,10 @@ def declaring_two_gigapixels(kind):
         "PPM": lambda width, height: f"{width} {height}".encode(),
     }[kind.split()[-1]]
     return content.replace(size(37, 29), size(WIDTH, HEIGHT), 1)
+
+
+def image_inputs(pixels):
+    return inputs_of({"image": file_tensor(encoded(pixels, "PPM"))})
 
 
 def random_features(count):
@@ -167,6 +166,30 @@ def test_a_legal_image_that_the_memory_cannot_hold(capped):
     content = struct.pack("<4sIH", b"II*\0", 8, len(entries))
     content += b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in entries) + bytes(4)
     assert capped.assert_refuses("more than the server has free", lambda: capped.extract(content)) < 20e6
+
+
+def test_sift_refuses_what_the_cap_cannot_hold(capped):
+    capped.assert_refuses("ask for a smaller resize", lambda: capped.extract(capped.photo, resize="5000x5000"))
+
+
+def test_a_batch_of_large_legal_images_is_run_in_parts(capped):
+    # Each is 100 MB once resized. SIFT then refuses it, which keeps this quick.
+    errors, requests = [], [image_inputs(np.zeros((1, 1), np.uint8))] * 16
+    taken = capped.peak_while(lambda: errors.extend(capped.flood("sift_extract", requests, resize=10_000)))
+    assert sum("SIFT at 10000x10000" in error for error in errors) == 16
+    assert 50e6 < taken < 500e6
+
+
+@pytest.mark.parametrize("model", ["sift_extract", "sift_features"])
+def test_overload_gets_busy_for_an_answer(capped, greys, model):
+    if model == "sift_extract":
+        slow, quick = image_inputs(cv2.resize(greys[0], (1400, 1000))), image_inputs(greys[0][:1, :1])
+    else:
+        slow, quick = inputs_of(random_features(MAX_KEYPOINTS)), inputs_of(random_features(2))
+    errors = capped.flood(model, [slow] * 2 + [quick] * 2 * MAX_QUEUE_LENGTH)
+    assert 0 < len(errors) <= MAX_QUEUE_LENGTH + 2
+    assert all(re.search("UNAVAILABLE.*Exceeds maximum queue size", error) for error in errors)
+    assert not capped.flood(model, [quick])
 
 
 def test_threads_take_turns_when_their_images_would_not_fit_together(monkeypatch):
