@@ -76,8 +76,9 @@ def test_damaged_kernel_weights_make_a_model_out_of_date(fused):
     assert layout.installed_manifest(repository, MODEL) == manifest
 
 
-def test_the_pad_step_rounds_descriptors_as_numpy_does(fused):
-    random, count = np.random.default_rng(0), 300
+@pytest.mark.parametrize("count", [0, 1, 2, 300, 512])
+def test_the_pad_step_rounds_descriptors_as_numpy_does(fused, count):
+    random = np.random.default_rng(0)
     side = {"keypoints": np.ones((1, count, 2), "f4"), "scores": np.ones((1, count), "f4")}
     side |= {"descriptors": random.normal(0, 0.06, (1, 256, count)).astype("f4"), "image_size": np.int32([(9, 9)])}
     request = Request({f"{name}{index}": array for name, array in side.items() for index in (0, 1)}, {})

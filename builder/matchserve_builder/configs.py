@@ -17,7 +17,7 @@ MAX_BATCH_SIZE = 16
 # Keys are small, so what bounds a request to NAME_cached is the time of its caller's Python.
 FUSED_CACHED_BATCH_SIZE = 64
 # With fused kernels one process cannot keep a GPU busy: it spends about as long on the host.
-FUSED_INSTANCES = {Role.MATCH: 2, Role.MATCHER: 2, Role.PAD: 4, Role.UNPAD: 2}
+FUSED_INSTANCES = {Role.MATCH: 2, Role.MATCHER: 3, Role.PAD: 6, Role.UNPAD: 2}
 ENSEMBLE_STEPS = (Role.PAD, Role.MATCHER, Role.UNPAD)
 
 Specs = list[TensorSpec]

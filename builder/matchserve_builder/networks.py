@@ -33,7 +33,7 @@ RANGES = {
 # Fused kernels need far less memory for each pair, so they can take the larger batches that fill a GPU.
 FUSED_CANVASES = [[640, 480, 8], [480, 640, 2], *CANVASES[2:]]
 _SIDES = {f"{side}_{by}": [n // by for n in RANGES["extractor"][side]] for side in ("height", "width") for by in (4, 8)}
-FUSED_RANGES = {"extractor": {"batch": [1, 2, 8], **_SIDES}, "matcher": RANGES["matcher"] | {"batch": [1, 1, 16]}}
+FUSED_RANGES = {"extractor": {"batch": [1, 2, 8], **_SIDES}, "matcher": RANGES["matcher"]}
 
 
 def fuse(role: str, whole: Network, fused: Fused) -> tuple[Network, dict[str, bytes]]:

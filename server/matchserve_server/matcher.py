@@ -21,7 +21,7 @@ class Matcher:
         self.buckets = manifest.buckets
         self._runner = runner
         self._on_cpu = manifest.engine == ONNX_RUNTIME
-        self._batch_limit = manifest.networks["matcher"].ranges["batch"][-1]
+        self._batch_limit = manifest.networks["matcher"].planned.ranges["batch"][-1]
 
     def warm_up(self) -> None:
         self._runner.prepare(

@@ -46,15 +46,16 @@ def pad_all(pairs: Sequence[Pair], size: int, descriptor_type: str = "float32") 
         for index, side in enumerate(sides):
             padded["keypoints"][row, index, : len(side)] = side.keypoints
             padded["scores"][row, index, : len(side)] = side.scores
-            padded["descriptors"][row, index, :, : len(side)] = _as_type(side.descriptors, descriptor_type)
+            _copy(side.descriptors, padded["descriptors"][row, index, :, : len(side)])
     return padded
 
 
-def _as_type(matrix: Array, dtype: str) -> Array:
-    """NumPy 1 rounds to fp16 the same way, but takes ten times as long."""
-    if dtype == "float16" and matrix.size and matrix.dtype == np.float32 and hasattr(cv2, "convertFp16"):
-        return np.asarray(cv2.convertFp16(matrix)).view(np.float16)
-    return matrix
+def _copy(source: Array, target: Array) -> None:
+    if (source.dtype, target.dtype) == (np.float32, np.float16) and source.shape[1] > 1 and hasattr(cv2, "convertFp16"):
+        # NumPy 1 rounds the same way, but takes fifteen times as long.
+        cv2.convertFp16(source, target.view(np.int16))
+    else:
+        target[...] = source
 
 
 def narrowed(padded: Tensors, size: int) -> Tensors:

@@ -14,8 +14,6 @@ from support.gpu import Gpu
 
 pytestmark = pytest.mark.gpu
 
-HEIGHT, WIDTH = 504, 744
-
 
 def saved(image, **options):
     file = io.BytesIO()
@@ -23,23 +21,23 @@ def saved(image, **options):
     return file.getvalue()
 
 
-def decoded_on_gpu(files):
+def decoded_on_gpu(files, height=504, width=744):
     """The pixels of each, or None where the host or the kernels refuse it."""
     views = [undecoded_view(file, (), "photo") for file in files]
-    taken = [view.pixels for view in views if view and view.pixels.shape[0] <= HEIGHT and view.pixels.shape[1] <= WIDTH]
-    tile = np.full((len(taken), HEIGHT * WIDTH), 255, np.uint8)
+    taken = [view.pixels for view in views if view and view.pixels.shape[0] <= height and view.pixels.shape[1] <= width]
+    tile = np.full((len(taken), height * width), 255, np.uint8)
     for row, image in zip(tile, taken, strict=True):
         row[: len(image.scan.data)] = image.scan.data
-    gpu, decoder, shape = Gpu(), jpeg.Decoder(), (len(taken), HEIGHT, WIDTH)
+    gpu, decoder, shape = Gpu(), jpeg.Decoder(), (len(taken), height, width)
     descriptions = np.frombuffer(b"".join(image.scan.description for image in taken), np.uint8)
     gpu.give(tile=tile, jpegs=descriptions, extent=np.int32([image.shape[::-1] for image in taken]))
-    gpu.reserve(verdicts=8 * len(taken), **decoder.sizes(*shape))
+    gpu.reserve(verdicts=4 * jpeg.VERDICT_FIELDS * len(taken), **decoder.sizes(*shape))
     decoder.enqueue(gpu.at, *shape, gpu.stream.handle)
-    results = zip(
-        taken, gpu.read("tile", shape, np.uint8), gpu.read("verdicts", (len(taken), 2), np.int32), strict=True
-    )
+    verdicts = gpu.read("verdicts", (len(taken), jpeg.VERDICT_FIELDS), np.int32)
     found = {
-        image.encoded: pixels[: image.shape[0], : image.shape[1]] for image, pixels, ok in results if (ok == 1).all()
+        image.encoded: pixels[: image.shape[0], : image.shape[1]]
+        for image, pixels, verdict in zip(taken, gpu.read("tile", shape, np.uint8), verdicts, strict=True)
+        if jpeg.succeeded(verdict)
     }
     return [found.get(file) for file in files]
 
@@ -74,7 +72,9 @@ def test_a_damaged_file_is_refused_or_gives_libjpegs_pixels(photo):
     for _ in range(300):
         start, added = random.integers(2, len(sound) - 2), random.bytes(random.choice([0, 1, 1, 1, 5]))
         files.append(sound[:start] + added + sound[min(start + random.choice([1, 1, 1, 40]), len(sound) - 2) :])
-    accepted = [(file, found) for file, found in zip(files, decoded_on_gpu(files), strict=True) if found is not None]
+    accepted = [
+        (file, found) for file, found in zip(files, decoded_on_gpu(files, 64, 96), strict=True) if found is not None
+    ]
     assert 20 < len(accepted) < 280
     for file, found in accepted:
         assert np.array_equal(found, load_view(file, (), "photo").pixels)

@@ -1,10 +1,12 @@
 // Baseline JPEG to the same grey pixels as libjpeg's. Whatever is unusual or damaged is only reported, and left to
-// libjpeg.
+// libjpeg. Every grid is (blocks, images), of THREADS threads, and each image has `capacity` bytes in each tensor.
 //
 // Huffman codes are serial, but a decoder that starts at a wrong place soon falls into step with the right one. So each
 // thread decodes a piece from a guess, then again from wherever its neighbour ended, until no start changes.
 
-constexpr int THREADS = 1024, SHORTEST_PIECE = 256, MOST_ROUNDS = 96;
+constexpr int THREADS = 256, PIECE_BITS = 512;
+// A block settles this many pieces. Its other threads take those before them, to fall into step on.
+constexpr int OWN_PIECES = THREADS / 2;
 constexpr int QUICK_BITS = 10, LONGEST_CODE = 16, NO_CODE = 1 << 15 | LONGEST_CODE << 8;
 // libjpeg's SIMD code works in 16 bits, and no photo comes near this.
 constexpr int LARGEST_VALUE = 1 << 13;
@@ -19,84 +21,118 @@ struct Jpeg {
     } codes[6];
 };
 
-// The table of a component's first coefficient, then that of its others.
-struct Tables {
-    int limit[6][LONGEST_CODE], offset[6][LONGEST_CODE];
-    unsigned char symbols[6][256];
-    unsigned short quick[6][1 << QUICK_BITS];
-
-    // A code's length, above its symbol.
-    __device__ int search(int table, unsigned bits, int shortest, int longest) const {
-        for (int length = shortest; length <= longest; ++length) {
-            int code = bits >> (32 - length);
-            if (code < limit[table][length - 1])
-                return length << 8 | symbols[table][(code + offset[table][length - 1]) & 255];
-        }
-        return NO_CODE;
-    }
+// It starts as zeros. The pixels can be used if it ends sound, finished, and known not to be all alike.
+struct Verdict {
+    int faulty, finished, varied, bits;
 };
 
 // A place in the stream, and in a unit: 64 * block + coefficient.
 struct Position {
     int bit, phase;
+
+    __device__ bool operator!=(Position other) const { return bit != other.bit || phase != other.phase; }
 };
 
-// The sum over all earlier threads, and over all.
-__device__ int sum_before(int own, int& total) {
-    __shared__ int warps[THREADS / 32];
+struct alignas(16) Piece {
+    Position start;
+    // The blocks that end in it, and how far it moves luma's first coefficient.
+    int blocks, brightness;
+};
+
+// For each component, the table of its first coefficient and then that of its others.
+struct Tables {
+    // The first 16 bits that are no code of this length or less.
+    int limit[6][LONGEST_CODE], offset[6][LONGEST_CODE];
+    unsigned char symbols[6][256];
+    unsigned short quick[6][1 << QUICK_BITS];
+
+    // A code's length, above its symbol.
+    template <int SHORTEST, int LONGEST>
+    __device__ int search(int table, unsigned bits) const {
+        int length = SHORTEST;
+#pragma unroll
+        for (int at = SHORTEST; at <= LONGEST; ++at) length += bits >> 16 >= limit[table][at - 1];
+        if (length > LONGEST) return NO_CODE;
+        return length << 8 | symbols[table][((bits >> (32 - length)) + offset[table][length - 1]) & 255];
+    }
+
+    __device__ void build(const Jpeg& jpeg, Verdict& verdict) {
+        if (threadIdx.x < 6) {
+            int code = 0, listed = 0;
+            bool overfull = false;
+#pragma unroll
+            for (int at = 0; at < LONGEST_CODE; ++at, code *= 2) {
+                int count = jpeg.codes[threadIdx.x].counts[at];
+                offset[threadIdx.x][at] = listed - code;
+                code += count, listed += count;
+                limit[threadIdx.x][at] = code << (LONGEST_CODE - 1 - at);
+                overfull |= code >= 2 << at;
+            }
+            if (overfull) verdict.faulty = 1;
+        }
+#pragma unroll
+        for (int table = 0; table < 6; ++table) symbols[table][threadIdx.x] = jpeg.codes[table].symbols[threadIdx.x];
+        __syncthreads();
+        for (int table = 0; table < 6; ++table)
+#pragma unroll
+            for (int done = 0; done < 1 << QUICK_BITS; done += THREADS)
+                quick[table][done + threadIdx.x] =
+                    search<1, QUICK_BITS>(table, (done + threadIdx.x) << (32 - QUICK_BITS));
+        __syncthreads();
+    }
+};
+
+// The sum of `own` over the block's earlier threads, plus that of `everyones` over all of them.
+__device__ int sum_before(int own, int everyones) {
+    __shared__ int warps[2][THREADS / 32];
     int lane = threadIdx.x % 32, sum = own;
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) {
         int earlier = __shfl_up_sync(WHOLE_WARP, sum, step);
         if (lane >= step) sum += earlier;
     }
+    everyones = __reduce_add_sync(WHOLE_WARP, everyones);
     __syncthreads();
-    if (lane == 31) warps[threadIdx.x / 32] = sum;
+    if (lane == 31) warps[0][threadIdx.x / 32] = sum, warps[1][threadIdx.x / 32] = everyones;
     __syncthreads();
-    total = __reduce_add_sync(WHOLE_WARP, warps[lane]);
-    return __reduce_add_sync(WHOLE_WARP, lane < threadIdx.x / 32 ? warps[lane] : 0) + sum - own;
+#pragma unroll
+    for (int warp = 0; warp < THREADS / 32; ++warp)
+        sum += (warp < threadIdx.x / 32 ? warps[0][warp] : 0) + warps[1][warp];
+    return sum - own;
 }
 
-__device__ void build(Tables& tables, const Jpeg& jpeg, bool& odd) {
-    if (threadIdx.x < 6)
-        for (int length = 0, code = 0, listed = 0; length < LONGEST_CODE; ++length, code *= 2) {
-            int count = jpeg.codes[threadIdx.x].counts[length];
-            tables.offset[threadIdx.x][length] = listed - code;
-            tables.limit[threadIdx.x][length] = code += count;
-            listed += count;
-            odd |= code >= 2 << length;
-        }
-    for (int at = threadIdx.x; at < 6 * 256; at += THREADS)
-        tables.symbols[at / 256][at % 256] = jpeg.codes[at / 256].symbols[at % 256];
-    __syncthreads();
-    for (int table = 0; table < 6; ++table)
-        tables.quick[table][threadIdx.x] = tables.search(table, threadIdx.x << (32 - QUICK_BITS), 1, QUICK_BITS);
-}
-
-// Drops the zero that follows each 0xff, and returns how many bits are left. Each word gets its first byte on top.
-__device__ int unstuff(const unsigned char* scan, int bytes, unsigned char* stream, bool& odd) {
-    int kept = 0;
-    for (int done = 0; done < bytes; done += 16 * THREADS) {
-        int first = done + 16 * threadIdx.x, before = first > 0 && first < bytes ? scan[first - 1] : 0, total;
-        Words own = first < bytes ? *(const Words*)(scan + first) : Words{};
-        unsigned keep = 0;
+// Drops each 0xff's zero, 16 bytes to a thread. Each word of the stream gets its first byte on top.
+extern "C" __global__ void unstuff(const Jpeg* jpegs, const unsigned char* scan, unsigned char* stream,
+                                   Verdict* verdicts, int capacity) {
+    int bytes = jpegs[blockIdx.y].bytes, done = blockIdx.x * 16 * THREADS, first = done + 16 * threadIdx.x;
+    if (done >= bytes) return;
+    scan += blockIdx.y * capacity, stream += blockIdx.y * capacity;
+    int marks = 0;
+#pragma unroll 8
+    for (int earlier = 16 * threadIdx.x; earlier < done; earlier += 16 * THREADS) {
+        Words words = *(const Words*)(scan + earlier);
 #pragma unroll
-        for (int at = 0; at < 16; ++at) {
-            int byte = own.at[at / 4] >> at % 4 * 8 & 255;
-            if (first + at < bytes) {
-                keep |= (before != 255) << at;
-                odd |= before == 255 && byte != 0;
-            }
-            before = byte;
-        }
-        int target = kept + sum_before(__popc(keep), total);
-#pragma unroll
-        for (int at = 0; at < 16; ++at)
-            if (keep >> at & 1) stream[target++ ^ 3] = own.at[at / 4] >> at % 4 * 8;
-        kept += total;
+        for (int at = 0; at < 4; ++at) marks += __popc(__vcmpeq4(words.at[at], ~0u)) / 8;
     }
-    __syncthreads();
-    return 8 * kept;
+    Words own = first < bytes ? *(const Words*)(scan + first) : Words{};
+    int before = first > 0 && first < bytes ? scan[first - 1] : 0;
+    // That mark's zero is this block's to drop.
+    if (threadIdx.x == 0 && before == 255) --marks;
+    unsigned keep = 0;
+#pragma unroll
+    for (int at = 0; at < 16; ++at) {
+        int byte = own.at[at / 4] >> at % 4 * 8 & 255;
+        if (first + at < bytes) {
+            keep |= (before != 255) << at;
+            if (before == 255 && byte != 0) verdicts[blockIdx.y].faulty = 1;
+        }
+        before = byte;
+    }
+    int target = done + sum_before(__popc(keep), -marks);
+#pragma unroll
+    for (int at = 0; at < 16; ++at)
+        if (keep >> at & 1) stream[target++ ^ 3] = own.at[at / 4] >> at % 4 * 8;
+    if (first < bytes && first + 16 >= bytes) verdicts[blockIdx.y].bits = 8 * target;
 }
 
 struct Decoder {
@@ -104,8 +140,14 @@ struct Decoder {
     const unsigned* stream;
     int luma_blocks, unit_blocks;
     // Counted from the start of the piece, or once that is known from the start of the image.
-    int blocks, brightness;
-    bool odd;
+    int blocks = 0, brightness = 0;
+    bool odd = false;
+
+    __device__ Decoder(const Tables& tables, const Jpeg& jpeg, const unsigned char* stream)
+        : tables(tables),
+          stream((const unsigned*)stream),
+          luma_blocks(jpeg.across * jpeg.down),
+          unit_blocks(luma_blocks + jpeg.components - 1) {}
 
     // Up to the first symbol that starts at `end` or later. With WRITE it stores luma's coefficients, in zigzag order.
     template <bool WRITE>
@@ -119,7 +161,7 @@ struct Decoder {
             bool luma = block < luma_blocks;
             int table = 2 * max(block - luma_blocks + 1, 0) + (k > 0),
                 code = tables.quick[table][bits >> (32 - QUICK_BITS)];
-            if (code == NO_CODE) code = tables.search(table, bits, QUICK_BITS + 1, LONGEST_CODE);
+            if (code == NO_CODE) code = tables.search<QUICK_BITS + 1, LONGEST_CODE>(table, bits);
             int length = code >> 8 & 31, size = code & 15, zeros = code >> 4 & 15;
             int value = bits << length >> 1 >> (31 - size);
             if (2 * value < 1 << size) value -= (1 << size) - 1;
@@ -143,48 +185,64 @@ struct Decoder {
     }
 };
 
-// A block for each image. `scans` and `streams` give each `capacity` bytes, and `coefficients`, cleared, `room` values.
-extern "C" __global__ __launch_bounds__(THREADS) void read_coefficients(const Jpeg* jpegs, const int* extents,
-                                                                        const unsigned char* scans,
-                                                                        unsigned char* streams, short* coefficients,
-                                                                        int2* verdicts, int capacity, int room) {
+extern "C" __global__ void settle(const Jpeg* jpegs, const unsigned char* streams, Piece* pieces, Verdict* verdicts,
+                                  int capacity) {
     __shared__ Tables tables;
     __shared__ Position ends[THREADS];
-    int image = blockIdx.x;
-    const Jpeg& jpeg = jpegs[image];
-    if (jpeg.bytes == 0) return;
-    bool odd = false;
-    build(tables, jpeg, odd);
-    streams += image * capacity;
-    int bits = unstuff(scans + image * capacity, jpeg.bytes, streams, odd);
-
-    int piece = max((bits + THREADS - 1) / THREADS, SHORTEST_PIECE), end = min((int)(threadIdx.x + 1) * piece, bits);
-    int luma_blocks = jpeg.across * jpeg.down;
-    Decoder decoder = {tables, (const unsigned*)streams, luma_blocks, luma_blocks + jpeg.components - 1};
-    Position start = {(int)threadIdx.x * piece, 0};
-    bool used = start.bit < bits, moved = used;
-    for (int round = 0; __syncthreads_or(moved) && round < MOST_ROUNDS; ++round) {
+    wait_for_earlier_kernels();
+    int image = blockIdx.y, bits = verdicts[image].bits, piece = (blockIdx.x + 1) * OWN_PIECES - THREADS + threadIdx.x;
+    if (blockIdx.x * OWN_PIECES * PIECE_BITS >= bits) return;
+    tables.build(jpegs[image], verdicts[image]);
+    Decoder decoder(tables, jpegs[image], streams + image * capacity);
+    Position start = {piece * PIECE_BITS, 0};
+    bool used = piece >= 0 && start.bit < bits, moved = used;
+    for (int round = 0; __syncthreads_or(moved) && round < OWN_PIECES; ++round) {
         if (moved) {
             decoder.blocks = decoder.brightness = 0;
-            ends[threadIdx.x] = decoder.run<false>(start, end);
+            ends[threadIdx.x] = decoder.run<false>(start, min((piece + 1) * PIECE_BITS, bits));
         }
         __syncthreads();
-        Position handed = used && threadIdx.x > 0 ? ends[threadIdx.x - 1] : start;
-        moved = handed.bit != start.bit || handed.phase != start.phase;
+        Position handed = used && piece > 0 && threadIdx.x > 0 ? ends[threadIdx.x - 1] : start;
+        moved = handed != start;
         start = handed;
     }
-    bool unsettled = __syncthreads_or(moved), finished = false;
+    if (!used || threadIdx.x < THREADS - OWN_PIECES) return;
+    if (moved) verdicts[image].faulty = 1;
+    pieces[image * (capacity / sizeof(Piece)) + piece] = {start, decoder.blocks, decoder.brightness};
+}
 
-    int wide = 8 * jpeg.across, tall = 8 * jpeg.down, ignored;
+// A thread takes a piece. `coefficients` starts as zeros, and gives each image `room` values.
+extern "C" __global__ void read_coefficients(const Jpeg* jpegs, const int* extents, const unsigned char* streams,
+                                             const Piece* pieces, short* coefficients, Verdict* verdicts, int capacity,
+                                             int room) {
+    __shared__ Tables tables;
+    wait_for_earlier_kernels();
+    int image = blockIdx.y, bits = verdicts[image].bits, first = blockIdx.x * THREADS, piece = first + threadIdx.x;
+    if (first * PIECE_BITS >= bits) return;
+    const Jpeg& jpeg = jpegs[image];
+    tables.build(jpeg, verdicts[image]);
+    Decoder decoder(tables, jpeg, streams + image * capacity);
+    pieces += image * (capacity / sizeof(Piece));
+    int blocks = 0, brightness = 0;
+#pragma unroll 8
+    for (int earlier = threadIdx.x; earlier < first; earlier += THREADS)
+        blocks += pieces[earlier].blocks, brightness += pieces[earlier].brightness;
+    bool used = piece * PIECE_BITS < bits;
+    Piece own = used ? pieces[piece] : Piece{};
+    decoder.blocks = sum_before(own.blocks, blocks), decoder.brightness = sum_before(own.brightness, brightness);
+
+    int wide = 8 * jpeg.across, tall = 8 * jpeg.down, end = min((piece + 1) * PIECE_BITS, bits);
     int all_blocks =
         (extents[2 * image] + wide - 1) / wide * ((extents[2 * image + 1] + tall - 1) / tall) * decoder.unit_blocks;
-    decoder.blocks = sum_before(decoder.blocks, ignored), decoder.brightness = sum_before(decoder.brightness, ignored);
-    if (used && !unsettled && decoder.blocks < all_blocks) {
-        int spare = bits - decoder.run<true>(start, end, all_blocks, coefficients + image * room).bit;
-        finished = decoder.blocks == all_blocks && spare >= 0 && spare < 8;
-    }
-    finished = __syncthreads_or(finished), odd = __syncthreads_or(odd || decoder.odd);
-    if (threadIdx.x == 0) verdicts[image] = {finished && !odd, 0};
+    if (!used || decoder.blocks >= all_blocks) return;
+    // Out of step with the count of blocks, it could write into the next image. An earlier thread reports that fault.
+    if (decoder.blocks % decoder.unit_blocks != own.start.phase / 64) return;
+    Position last = decoder.run<true>(own.start, end, all_blocks, coefficients + image * room);
+    if (decoder.blocks == all_blocks) verdicts[image].finished = last.bit <= bits && last.bit > bits - 8;
+    // This is what shows that every block did fall into step.
+    else if (end < bits && last != pieces[piece + 1].start)
+        verdicts[image].faulty = 1;
+    if (decoder.odd) verdicts[image].faulty = 1;
 }
 
 // The 8-point inverse DCT of Loeffler, Ligtenberg and Moschytz, with the 13-bit constants and the rounding that libjpeg
@@ -208,10 +266,9 @@ __device__ int zigzag_place(int row, int column) {
     return mirrored ? 63 - place : place;
 }
 
-// Eight threads take a block of 8x8 pixels. The grid is (height * width / 2048, images), of 256 threads.
-// A verdict is whether the pixels can be trusted, and whether they are known not to be all alike.
+// Eight threads take a block of 8x8 pixels.
 extern "C" __global__ void write_pixels(const Jpeg* jpegs, const int* extents, const short* coefficients,
-                                        unsigned char* pixels, int2* verdicts, int height, int width, int room) {
+                                        unsigned char* pixels, Verdict* verdicts, int height, int width, int room) {
     __shared__ int halfway[32][8][9];
     wait_for_earlier_kernels();
     int image = blockIdx.y, own = threadIdx.x / 8, line = threadIdx.x % 8, block = blockIdx.x * 32 + own;
@@ -248,6 +305,6 @@ extern "C" __global__ void write_pixels(const Jpeg* jpegs, const int* extents, c
         }
         *(uint64*)(pixels + (image * height + 8 * row + line) * width + 8 * column) = bytes;
     }
-    if (odd) verdicts[image].x = 0;
-    if (__syncthreads_or(varied) && threadIdx.x == 0) verdicts[image].y = 1;
+    if (odd) verdicts[image].faulty = 1;
+    if (__syncthreads_or(varied) && threadIdx.x == 0) verdicts[image].varied = 1;
 }

@@ -3,10 +3,11 @@
 jpegs     uint8 (images, JPEG_BYTES)       each `Scan.description`, or zeros for an image that is pixels already
 extent    int32 (images, 2)                each image's width and height
 tile      uint8 (images, height, width)    each image's `Scan.data` at first, and then its pixels at the top left
-verdicts  int32 (images, 2)                unless both are 1, libjpeg must decode that image instead
+verdicts  int32 (images, VERDICT_FIELDS)   unless one has `succeeded`, libjpeg must decode that image instead
 """
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from matchserve_plugins import kernels
@@ -15,7 +16,7 @@ from matchserve_plugins.fused.operands import Addresses, Sizes, kernel
 # These mirror jpeg.cu.
 COUNTS, CODE_BYTES, STEPS = struct.Struct("<4i"), 16 + 256, 64
 JPEG_BYTES = COUNTS.size + STEPS + 6 * CODE_BYTES
-THREADS, PIXELS_PER_BLOCK = 1024, 2048
+THREADS, PIECE_BYTES, VERDICT_FIELDS = 256, 64, 4
 # The decoder reads this far ahead.
 SPARE_BYTES = 16
 
@@ -81,18 +82,30 @@ def fits(scan: Scan, height: int, width: int) -> bool:
     return len(scan.data) + SPARE_BYTES <= height * width
 
 
+def succeeded(verdict: Sequence[int]) -> bool:
+    faulty, finished, varied, _ = verdict
+    return bool(finished and varied and not faulty)
+
+
 class Decoder:
     def sizes(self, images: int, height: int, width: int) -> Sizes:
-        return {"unstuffed": images * height * width, "coefficients": 2 * images * _room(height, width)}
+        capacity = images * height * width
+        return {"unstuffed": capacity, "pieces": capacity, "coefficients": 2 * images * _room(height, width)}
 
     def enqueue(self, at: Addresses, images: int, height: int, width: int, stream: int) -> None:
-        room, known = _room(height, width), (at["jpegs"], at["extent"])
-        kernels.clear(at["coefficients"], 2 * images * room, stream)
-        reading = at["tile"], at["unstuffed"], at["coefficients"], at["verdicts"], height * width, room
-        kernel("jpeg.cu", "read_coefficients", THREADS).launch([images], stream, *known, *reading)
-        writing = at["coefficients"], at["tile"], at["verdicts"], height, width, room
-        grid = -(-height * width // PIXELS_PER_BLOCK), images
-        kernel("jpeg.cu", "write_pixels").launch(grid, stream, *known, *writing, early=True)
+        def launch(name: str, each: int, *arguments: int) -> None:
+            grid = -(-capacity // each), images
+            kernel("jpeg.cu", name).launch(grid, stream, at["jpegs"], *arguments, early=name != "unstuff")
+
+        capacity, room = height * width, _room(height, width)
+        unstuffed, pieces, coefficients, verdicts = at["unstuffed"], at["pieces"], at["coefficients"], at["verdicts"]
+        kernels.clear(verdicts, 4 * images * VERDICT_FIELDS, stream)
+        kernels.clear(coefficients, 2 * images * room, stream)
+        launch("unstuff", 16 * THREADS, at["tile"], unstuffed, verdicts, capacity)
+        launch("settle", PIECE_BYTES * THREADS // 2, unstuffed, pieces, verdicts, capacity)
+        reading = at["extent"], unstuffed, pieces, coefficients, verdicts, capacity, room
+        launch("read_coefficients", PIECE_BYTES * THREADS, *reading)
+        launch("write_pixels", 8 * THREADS, at["extent"], coefficients, at["tile"], verdicts, height, width, room)
 
 
 def _room(height: int, width: int) -> int:

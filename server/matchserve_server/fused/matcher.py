@@ -47,7 +47,6 @@ class FusedMatcher(Matcher):
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "matcher", folder, device))
-        self._batch_limit = manifest.networks["matcher"].planned.ranges["batch"][-1]
 
     def keep(self, features: Features) -> Features:
         descriptors = self._runner.descriptors.place(features.descriptors).as_array()

@@ -44,7 +44,7 @@ class _Runner(FusedRunner):
             TensorSpec("keypoints", "float32", ["batch", MAX_KEYPOINTS, 2]),
             TensorSpec("scores", "float32", ["batch", MAX_KEYPOINTS]),
             TensorSpec("counts", "int32", ["batch"]),
-            TensorSpec("verdicts", "int32", ["batch", 2]),
+            TensorSpec("verdicts", "int32", ["batch", jpeg.VERDICT_FIELDS]),
         ]
 
     def extra_sizes(self, lengths: Lengths) -> dict[str, int]:
@@ -108,7 +108,7 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
 
         results, verdicts = [], found["verdicts"].tolist()
         for row, (tile, count) in enumerate(zip(tiles, found["counts"].tolist(), strict=True)):
-            if isinstance(tile.image, Undecoded) and not all(verdicts[row]):
+            if isinstance(tile.image, Undecoded) and not jpeg.succeeded(verdicts[row]):
                 results += self.extract([(np.asarray(tile.image), tile.settings)])
             else:
                 keypoints, scores = found["keypoints"][row, :count], found["scores"][row, :count]
