@@ -1,6 +1,8 @@
 """What can be checked of the fused kernels with no GPU. tests/gpu runs them."""
 
 import dataclasses
+import itertools
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -9,13 +11,13 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from matchserve_builder import build as building
-from matchserve_builder import layout
+from matchserve_builder import fusing, layout
 from matchserve_plugins.fused.operands import kernel
 from matchserve_plugins.kernels import compile_source
 from matchserve_server.engines import compiled, requirements
 from matchserve_server.errors import Failure
+from matchserve_server.fused.arena import Arena
 from matchserve_server.fused.jpeg import undecoded_view
-from matchserve_server.fused.pool import Pool
 from matchserve_server.manifest import Manifest
 from matchserve_server.repository import Role, version_folder
 from matchserve_server.steps.base import Request
@@ -88,7 +90,7 @@ def test_the_pad_step_rounds_descriptors_as_numpy_does(fused, count):
 
 
 def test_an_older_gpu_gets_whole_plans_and_refuses_kernels(fused, weights, tmp_path, monkeypatch):
-    for module in building, requirements:
+    for module in fusing, requirements:
         monkeypatch.setattr(module, "compute_capability", lambda: (7, 5))
     monkeypatch.setattr(requirements, "gpu_name", lambda: "Tesla T4")
     with pytest.raises(Failure, match=r"8\.0, and the Tesla T4 is older; rebuild it on this machine"):
@@ -117,13 +119,15 @@ def test_no_header_makes_the_reader_raise(small):
     assert 0 < taken < 3 * len(file)
 
 
-def test_a_pool_lends_a_block_again_only_once_it_is_dropped():
-    pool = Pool(bytearray, smallest=8)
-    first, second = pool.lend(9), pool.lend(16)
-    block = first.memory
-    assert (len(block), second.memory is block) == (16, False)
+def test_an_arena_lends_its_memory_again_only_once_every_loan_is_dropped():
+    addresses = itertools.count(0, 10_000)
+    arena = Arena(lambda size: SimpleNamespace(address=next(addresses), size=size), 1024)
+    first, second, too_large = arena.lend(9), arena.lend(300), arena.lend(300)
+    assert (first.address, second.address, too_large.address) == (0, 256, 10_000)
     del first
-    assert pool.lend(12).memory is block
+    assert arena.lend(9).address == 768
+    del second
+    assert arena.lend(1024).address == 0
 
 
 def test_damaged_compiled_code_is_not_loaded(tmp_path, monkeypatch):

@@ -1,14 +1,14 @@
 """`matchserve build`: from a preset to a checked model in a Triton repository."""
 
+from functools import partial
 from pathlib import Path
 
-from matchserve_builder import layout, networks, stock
+from matchserve_builder import fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.presets import PRESETS, Preset, Weights, find_preset
 from matchserve_builder.reference import compute_reference
 from matchserve_builder.weights.files import tensors_digest
-from matchserve_server.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
 from matchserve_server.errors import BadInput
 from matchserve_server.manifest import PYTHON_BACKEND, Manifest
 from matchserve_server.repository import require_folder
@@ -41,13 +41,6 @@ def build(
 
     graphs = recipe.graphs(tensors, DTYPES[precision], chosen.builds_plans)
     contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
-    described = {role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()}
-    canvases = recipe.canvases if chosen.builds_plans and "extractor" in graphs else []
-    if recipe.fused and chosen.builds_plans and _wants_kernels(precision, backend, no_kernels, report):
-        for role, fused in recipe.fused.items():
-            described[role], files = networks.fuse(role, described[role], fused(tensors[role]))
-            contents |= files
-        canvases = networks.FUSED_CANVASES if "extractor" in recipe.fused else canvases
     manifest = Manifest(
         name=name,
         preset=preset,
@@ -56,12 +49,12 @@ def build(
         descriptor_width=recipe.descriptor_width,
         defaults=recipe.defaults,
         buckets=networks.BUCKETS,
-        canvases=canvases,
+        canvases=recipe.canvases if chosen.builds_plans and "extractor" in graphs else [],
         engine=chosen.name,
         engine_version=chosen.version,
         precision=precision,
         gpu=chosen.gpu,
-        networks=described,
+        networks={role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()},
         sources=sources,
         check=None,
         fingerprint="",
@@ -70,28 +63,17 @@ def build(
         no_kernels=no_kernels,
         low_memory=low_memory,
     )
+    forms = {role: partial(fused, tensors[role]) for role, fused in recipe.fused.items()}
+    manifest, fused_contents = fusing.with_kernels(manifest, forms, report)
     return assemble(
         manifest,
-        contents,
+        contents | fused_contents,
         lambda: compute_reference(manifest, recipe.graphs(tensors, DTYPES["fp32"], False)),
         repository,
         chosen,
         force=force,
         report=report,
     )
-
-
-def _wants_kernels(precision: str, backend: str, refused: bool, report: Report) -> bool:
-    capability = compute_capability()
-    obstacles = {
-        "--no-kernels was given": refused,
-        "they compute in fp16": precision != "fp16",
-        "the stock backend runs plans alone": backend != PYTHON_BACKEND,
-        "they need compute capability 8.0": capability is not None and capability < LOWEST_FUSED_CAPABILITY,
-    }
-    obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
-    report(f"Fused kernels: no, because {obstacle}" if obstacle else "Fused kernels: yes")
-    return obstacle is None
 
 
 def _load_weights(preset: str, folder: Path | None) -> Weights:

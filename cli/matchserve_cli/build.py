@@ -6,6 +6,9 @@ from functools import partial
 from matchserve_cli import own_models
 from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, user_path
 
+# The options that presets and a user's own files have in common.
+CHOICES = ("engine", "precision", "backend", "no_kernels", "low_memory", "force")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -38,19 +41,9 @@ def run(options: argparse.Namespace) -> None:
     from matchserve_builder.build import build
 
     report = partial(print, flush=True)
+    choices = {name: getattr(options, name) for name in CHOICES}
     if own_models.are_given(options):
-        own_models.build(options, report)
+        own_models.build(options, report, **choices)
         return
-    build(
-        DEFAULT_PRESET if options.preset is None else options.preset,
-        options.repository,
-        name=options.name,
-        weights=options.weights,
-        engine=options.engine,
-        precision=options.precision,
-        backend=options.backend,
-        no_kernels=options.no_kernels,
-        low_memory=options.low_memory,
-        force=options.force,
-        report=report,
-    )
+    preset = DEFAULT_PRESET if options.preset is None else options.preset
+    build(preset, options.repository, name=options.name, weights=options.weights, report=report, **choices)

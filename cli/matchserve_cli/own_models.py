@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from typing import Any
 
 from matchserve_cli.common import say, user_path
 from matchserve_server.errors import BadInput
@@ -53,10 +54,10 @@ def are_given(options: argparse.Namespace) -> bool:
     return given
 
 
-def build(options: argparse.Namespace, report: Callable[[str], object]) -> None:
+def build(options: argparse.Namespace, report: Callable[[str], object], **choices: Any) -> None:
     if options.preset is not None or options.weights is not None:
         raise BadInput("--extractor and --matcher take the place of a preset and its --weights; give one or the other")
-    _build(options, options.name, report, options.engine, options.precision, options.backend, force=options.force)
+    _build(options, options.name, report, **choices)
 
 
 def build_for_match(options: argparse.Namespace) -> str | None:
@@ -70,15 +71,7 @@ def build_for_match(options: argparse.Namespace) -> str | None:
     return _build(options, options.model, say)
 
 
-def _build(
-    options: argparse.Namespace,
-    name: str | None,
-    report: Callable[[str], object],
-    engine: str = "auto",
-    precision: str | None = None,
-    backend: str = "python",
-    force: bool = False,
-) -> str:
+def _build(options: argparse.Namespace, name: str | None, report: Callable[[str], object], **choices: Any) -> str:
     from matchserve_builder.own.build import build_own
 
     return build_own(
@@ -86,12 +79,9 @@ def _build(
         extractor=options.extractor,
         matcher=options.matcher,
         name=name,
-        engine=engine,
-        precision=precision,
-        backend=backend,
         tensors=options.tensor,
         keypoint_frame=options.keypoint_frame,
         pixel_range=options.pixel_range,
-        force=force,
         report=report,
+        **choices,
     ).name

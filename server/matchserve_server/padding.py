@@ -51,7 +51,12 @@ def pad_all(pairs: Sequence[Pair], size: int, descriptor_type: str = "float32") 
 
 
 def _copy(source: Array, target: Array) -> None:
-    if (source.dtype, target.dtype) == (np.float32, np.float16) and source.shape[1] > 1 and hasattr(cv2, "convertFp16"):
+    if (
+        target.dtype == np.float16
+        and source.dtype == np.float32
+        and source.shape[1] > 1
+        and hasattr(cv2, "convertFp16")
+    ):
         # NumPy 1 rounds the same way, but takes fifteen times as long.
         cv2.convertFp16(source, target.view(np.int16))
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from matchserve_builder import layout, networks, stock
+from matchserve_builder import fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
@@ -45,6 +45,8 @@ def build_own(
     tensors: Sequence[str] = (),
     keypoint_frame: str | None = None,
     pixel_range: int | None = None,
+    no_kernels: bool = False,
+    low_memory: bool = False,
     force: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
@@ -70,6 +72,7 @@ def build_own(
     arguments += [f"--{flag}={value}" for flag, value in chosen_flags if value]
     digests = {role: source.sha256 for role, source in sources.items()}
     draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
+    draft = dataclasses.replace(draft, no_kernels=no_kernels, low_memory=low_memory)
     installed = None if force else layout.installed_manifest(repository, name)
     if installed and _made_from(installed) == _made_from(draft):
         report(f"{name} in {repository} is up to date")
@@ -86,11 +89,13 @@ def build_own(
     matching = users_matcher.study(features, report) if users_matcher else _ratio_test(width, report)
     reference = _reference(images, features, matching, alone=studied is None)
 
-    described, files = {}, dict[str, bytes]()
+    described, files, fused = {}, dict[str, bytes](), {}
     for role, form in {"extractor": studied and studied.form, "matcher": matching.form}.items():
         if form:
             described[role], own_files = _network(role, form, target, width, report)
             files |= own_files
+        if isinstance(form, Lifted) and form.fused:
+            fused[role] = form.fused
     manifest = dataclasses.replace(
         draft,
         detector=studied.detector if studied else None,
@@ -100,7 +105,8 @@ def build_own(
         networks=described,
         fixed_counts=matching.fixed_counts,
     )
-    return assemble(manifest, files, lambda: reference, repository, chosen, force=True, report=report)
+    manifest, fused_files = fusing.with_kernels(manifest, fused, report)
+    return assemble(manifest, files | fused_files, lambda: reference, repository, chosen, force=True, report=report)
 
 
 def _draft(name: str, target: Target, backend: str, arguments: list[str], sources: dict[str, str]) -> Manifest:
@@ -128,7 +134,7 @@ def _draft(name: str, target: Target, backend: str, arguments: list[str], source
 
 
 def _made_from(manifest: Manifest) -> tuple[object, ...]:
-    return manifest.sources, manifest.arguments, manifest.computed_by, manifest.backend, manifest.gpu
+    return manifest.sources, manifest.rebuild_command, manifest.engine_version, manifest.gpu
 
 
 def _descriptor_width(

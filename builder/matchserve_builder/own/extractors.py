@@ -151,7 +151,9 @@ def _lifted(
         f"{limit} keypoints{'' if limit == found.max_keypoints else ' by our default'}); "
         f"it finds {share:.1%} of the file's keypoints in a photo"
     )
-    return StudiedExtractor(Lifted(graph), "superpoint", superpoint.DESCRIPTOR_WIDTH, limit, threshold, ours)
+    is_usual = (found.nms_radius, found.align_corners) == (usual.nms_radius, usual.align_corners)
+    form = Lifted(graph, (lambda: superpoint.fused_superpoint(found.weights)) if is_usual else None)
+    return StudiedExtractor(form, "superpoint", superpoint.DESCRIPTOR_WIDTH, limit, threshold, ours)
 
 
 def _compare(theirs: Features, ours: Extractor, image: Array, *, descriptors: bool = True) -> tuple[float, int]:

@@ -9,7 +9,7 @@ import onnx
 from matchserve_builder import networks
 from matchserve_builder.assemble import Report
 from matchserve_builder.convert.profiles import Profile
-from matchserve_builder.graphs.superglue import superglue_graph
+from matchserve_builder.graphs.superglue import fused_superglue, superglue_graph
 from matchserve_builder.own import matcher_roles
 from matchserve_builder.own.lift_superglue import FoundSuperGlue, find_superglue
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
@@ -170,7 +170,10 @@ class UsersMatcher:
     def _lifted(self, found: FoundSuperGlue, theirs: OwnMatcher, pair: Pair, report: Report) -> StudiedMatcher:
         inner = self._source.original.run(self._model_inputs(pair), [found.couplings])
         weights = found.weights | {"bin_score": inner[found.couplings].ravel()[-1]}
-        form = Lifted(lambda dtype, _: superglue_graph(weights, dtype, found.iterations))
+        form = Lifted(
+            lambda dtype, _: superglue_graph(weights, dtype, found.iterations),
+            lambda: fused_superglue(weights, found.iterations),
+        )
         ours, threshold = in_fp32(form), found.match_threshold or pair.match_threshold
 
         # An export may have its image size baked in. The proof then uses that size.

@@ -13,6 +13,7 @@ from matchserve_builder.convert.flow import Flow
 from matchserve_builder.convert.original import Original
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import read_onnx
+from matchserve_builder.graphs.fused import Fused
 from matchserve_server.arrays import Tensors
 from matchserve_server.errors import BadInput
 from matchserve_server.files import digest
@@ -70,6 +71,8 @@ class Lifted:
 
     # From the NumPy type to compute in, and whether images will be padded to canvases.
     graph: Callable[[str, bool], onnx.ModelProto]
+    # None where the fused kernels do not have these settings.
+    fused: Callable[[], Fused] | None = None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matchserve_plugins.fused.assignment import Assignment
-from matchserve_plugins.fused.operands import MATRIX
+from matchserve_plugins.fused.operands import MATRIX, SINGLE
 from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.transformer import Transformer
 from matchserve_server.arrays import Array, Tensors
 from matchserve_server.engines.tensorrt import Lengths, Session
 from matchserve_server.features import Features
+from matchserve_server.fused.descriptors import Uploader
 from matchserve_server.fused.runner import FusedRunner
 from matchserve_server.manifest import Manifest, TensorSpec
 from matchserve_server.matcher import Matcher
@@ -47,10 +48,12 @@ class FusedMatcher(Matcher):
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "matcher", folder, device))
+        largest = max(self._largest(bucket) * bucket for bucket in self.buckets)
+        self._uploader = Uploader(self._runner.stream, 2 * largest * manifest.descriptor_width * SINGLE)
 
     def keep(self, features: Features) -> Features:
-        descriptors = self._runner.descriptors.place(features.descriptors).as_array()
-        self._runner.descriptors.settle()
+        descriptors = self._uploader.start(features.descriptors, lasting=True).as_array()
+        self._uploader.finish()
         return Features(features.keypoints.copy(), features.scores.copy(), descriptors, features.image_size)
 
     def match(self, pairs: Sequence[Pair]) -> list[Tensors]:
@@ -81,13 +84,13 @@ class FusedMatcher(Matcher):
             given["match_threshold"][row] = pair.match_threshold
             # The kernels take a pair with an empty side as having two.
             for side, features in enumerate((pair.first, pair.second) if pair.first and pair.second else ()):
-                held.append(self._runner.descriptors.place(features.descriptors))
+                held.append(self._uploader.start(features.descriptors))
                 given["sources"][row, side], given["counts"][row, side] = held[-1].matrix, len(features)
                 given["keypoints"][row, side, : len(features)] = features.keypoints
                 given["scores"][row, side, : len(features)] = features.scores
                 given["image_sizes"][row, side] = features.image_size
         matched = self._runner.replay(session)
-        self._runner.descriptors.settle()
+        self._uploader.finish()
         return unstack(matched)
 
     def _largest(self, bucket: int) -> int:

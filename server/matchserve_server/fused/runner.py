@@ -9,7 +9,6 @@ from matchserve_plugins import kernels
 from matchserve_server.arrays import Array
 from matchserve_server.engines import compiled, cuda
 from matchserve_server.engines.tensorrt import TensorRtRunner
-from matchserve_server.fused.descriptors import DescriptorStore
 from matchserve_server.manifest import Manifest, read_intact
 
 
@@ -17,7 +16,6 @@ class FusedRunner(TensorRtRunner):
     def __init__(self, manifest: Manifest, role: str, folder: Path, device: int) -> None:
         super().__init__(manifest, role, manifest.read_network(folder, role), device)
         cuda.shrink_stacks()
-        self.descriptors = DescriptorStore(self.stream)
         kernels.store = compiled
         stored = manifest.networks[role].kernels
         assert stored

@@ -9,21 +9,27 @@ import numpy as np
 
 from matchserve_plugins.fused import jpeg
 from matchserve_plugins.fused.keypoints import Keypoints
-from matchserve_plugins.fused.operands import MATRIX
+from matchserve_plugins.fused.operands import MATRIX, SINGLE
 from matchserve_plugins.fused.stem import Stem
 from matchserve_server.arrays import Array
 from matchserve_server.batching import batch_sizes
+from matchserve_server.engines import cuda
 from matchserve_server.engines.tensorrt import Lengths, Session
 from matchserve_server.extractors import DecodingExtractor
 from matchserve_server.extractors.superpoint import Canvas, SuperPoint, Tile, cut, place
 from matchserve_server.extractors.tiles import SMALLEST_SIDE
 from matchserve_server.features import Features
+from matchserve_server.fused.arena import Arena
+from matchserve_server.fused.descriptors import GpuDescriptors
 from matchserve_server.fused.jpeg import Undecoded, undecoded_view
 from matchserve_server.fused.runner import FusedRunner
 from matchserve_server.images import View
 from matchserve_server.manifest import Manifest, TensorSpec
 from matchserve_server.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_server.settings import MAX_KEYPOINTS, Settings
+
+# Those of a full batch of pairs at 2048 keypoints.
+DESCRIPTOR_BYTES = 64 << 20
 
 
 class _Runner(FusedRunner):
@@ -63,6 +69,7 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "extractor", folder, device))
+        self._arena = Arena(cuda.DeviceMemory, DESCRIPTOR_BYTES)
         self._longest_side = max(max(canvas.width, canvas.height) for canvas in self._canvases)
 
     def warm_up(self) -> None:
@@ -100,7 +107,8 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
                 given["jpegs"][row] = 0
                 given["tile"][row, : tile.y.length, : tile.x.length] = tile.pixels
             limit, threshold = tile.settings.max_keypoints, tile.settings.keypoint_threshold
-            targets.append(self._runner.descriptors.empty(self._descriptor_width, limit))
+            loan = self._arena.lend(self._descriptor_width * limit * SINGLE)
+            targets.append(GpuDescriptors(self._runner.stream, loan, (self._descriptor_width, limit), np.float32))
             given["targets"][row] = targets[-1].matrix
             # No score exceeds 1, and a far larger threshold would not fit.
             given["max_keypoints"][row], given["keypoint_threshold"][row] = limit, min(threshold, 1)
