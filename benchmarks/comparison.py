@@ -17,6 +17,7 @@ from PIL import Image
 import targets
 from cases import CASES, MAIN, Case
 from matchserve_builder.reference import sample_photos
+from matchserve_server.engines.gpu import gpu_name
 from matchserve_server.manifest import ONNX_RUNTIME, Manifest
 from matchserve_server.repository import model_names, version_folder
 from part import matched_ends
@@ -34,7 +35,7 @@ PARTS = {
     "load": (targets.SERVED, "served", []),
     "ours": (targets.IN_PROCESS, "in_process", [""]),
     "A": ("A", "transformers_peer", [""]),
-    "B": ("B", "tensorrt_peer", ["fp32", "TF32", "fp16", "fp16, Sinkhorn in fp32"]),
+    "B": ("B", "tensorrt_peer", ["TF32", "fp16", "fp16, Sinkhorn in fp32"]),
     "C": ("C", "pytorch_peer", [""]),
     "kornia": ("kornia", "kornia_peer", [""]),
 }
@@ -116,10 +117,11 @@ def main() -> None:
     folder = options.folder / options.model
     save_photos(folder)
     cores = len(os.sched_getaffinity(0))
-    say(f"{options.model} ({manifest.computed_by}) on {manifest.gpu or 'the CPU'}, {cores} cores")
+    on_gpu = manifest.engine != ONNX_RUNTIME
+    say(f"{options.model} ({manifest.computed_by}) on {gpu_name() if on_gpu else 'the CPU'}, {cores} cores")
     results, processes = [], []
     with contextlib.ExitStack() as stack:
-        for python, job in jobs(options, folder, manifest.engine != ONNX_RUNTIME):
+        for python, job in jobs(options, folder, on_gpu):
             processes.append(PartProcess(python, job))
             stack.callback(processes[-1].stop)
         ready = [process for process in processes if process.get_ready(start + options.timeout)]
@@ -127,8 +129,8 @@ def main() -> None:
         for process in ready:
             for message in process.take_turn(time.monotonic() + options.timeout):
                 results.append(judged(message, folder))
-                say(results[-1])
-    say("", *targets.table(results, manifest.engine != ONNX_RUNTIME), sep="\n")
+                say(f"{results[-1]} {time.monotonic() - start:.0f} |")
+    say("", *targets.table(results, on_gpu), sep="\n")
     say(f"\nDone after {time.monotonic() - start:.0f} s.")
     if failed := [process.name for process in processes if process.failed]:
         raise SystemExit(f"These parts failed, as shown above: {'; '.join(failed)}")

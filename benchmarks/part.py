@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -89,6 +90,8 @@ def matched_ends(sides: Any, matches0: NDArray[Any]) -> NDArray[Any]:
 
 
 def main(job: str) -> None:
+    # This unwinds the part, which stops its server and its perf_analyzer.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Whatever a library prints must stay out of the channel.
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

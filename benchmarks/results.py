@@ -8,7 +8,7 @@ from cases import MAIN, Case
 # A match is the authors' if both its ends are this many pixels from theirs.
 TOLERANCE = 1.5
 LEAST_RETURNED, MOST_EXTRA = 0.94, 0.06
-HEADER = "| Who | What | Image, keypoints | Figures | The authors' matches |\n|---|---|---|---|---|"
+HEADER = "| Who | What | Image, keypoints | Figures | The authors' matches | At, s |\n|---|---|---|---|---|---|"
 
 
 class Measure(str, Enum):

@@ -70,7 +70,11 @@ def features_under_load(results: Results) -> Verdict:
 def serving_overhead(results: Results) -> Verdict:
     served, alone = results.best(SERVED, Measure.FEATURE_LOAD), results.best(IN_PROCESS, Measure.BATCH_FROM_HOST)
     share = served.pairs_per_s / alone.pairs_per_s
-    return f"{share:.0%} of {alone.pairs_per_s:.0f} pairs/s, host to host", "85%", share >= 0.85
+    measured = f"{share:.0%} of {alone.pairs_per_s:.0f} pairs/s, host to host"
+    with contextlib.suppress(NotMeasured):
+        kept = results.best(IN_PROCESS, Measure.BATCH_ON_DEVICE).pairs_per_s
+        measured += f" ({served.pairs_per_s / kept:.0%} of {kept:.0f} with the inputs on the GPU)"
+    return measured, "85%", share >= 0.85
 
 
 def mixed_counts(results: Results) -> Verdict:
@@ -104,7 +108,7 @@ def growth(measure: Measure, figure: str, results: Results) -> Verdict:
 
 def _targets(on_gpu: bool) -> Iterator[tuple[str, Callable[[Results], Verdict]]]:
     yield "Files to matches, served", partial(one_at_a_time, "A", 8 if on_gpu else 1)
-    yield "Files to matches, served", partial(one_at_a_time, "kornia", 1)
+    yield "Files to matches, served", partial(one_at_a_time, "kornia", 4 if on_gpu else 1)
     if not on_gpu:
         return
     yield "The same under load", images_under_load

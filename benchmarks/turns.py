@@ -12,7 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 LOG_LINES_SHOWN = 25
+UNWINDING_SECONDS = 5
 
 
 class PartProcess:
@@ -50,8 +53,18 @@ class PartProcess:
         yield from self._until(deadline)
 
     def stop(self) -> None:
+        """With all that it started, which has process groups of its own and would slow the later parts."""
+        if self._process.poll() is not None:
+            return
+        started = psutil.Process(self._process.pid).children(recursive=True)
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(UNWINDING_SECONDS)
         self._process.kill()
         self._process.wait()
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def _until(self, deadline: float) -> Iterator[dict[str, Any]]:
         try:

@@ -1,6 +1,7 @@
 """Our extractor and matcher, called as Triton's steps call them, without Triton."""
 
 import gc
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -41,11 +42,11 @@ class InProcess:
                 self._part.time(measure, partial(self._match, sides), _ends, count, case=case, detail=detail)
 
     def time_files(self, case: Case) -> None:
-        self._part.time(Measure.FILES, lambda: self._match_images(self._decode(case)), _ends, case=case)
+        self._part.time(Measure.FILES, lambda: self._match_images(self._read(case)), _ends, case=case)
 
     def time_stages(self) -> None:
         images = self._decode(MAIN)
-        self._part.time(Measure.DECODING, partial(self._decode, MAIN), detail="a thread each")
+        self._part.time(Measure.DECODING, partial(self._decode, MAIN), detail="on the CPU, a thread each")
         self._part.time(Measure.EXTRACTOR, partial(self._extractor.extract, images))
         if self._part.on_gpu:
             batch = partial(self._match_images, images * BATCH)
@@ -70,8 +71,20 @@ class InProcess:
         def pixels(photo: Path) -> Any:
             return load_view(photo.read_bytes(), (), photo.name, takes_colour(self._manifest)).pixels
 
+        return self._with_settings(self._decoders.map(pixels, case.photos(self._part.folder)), case)
+
+    def _read(self, case: Case) -> list[Any]:
+        """Left encoded, if the extractor decodes such files itself."""
+        if hasattr(self._extractor, "view_of"):
+            photos = case.photos(self._part.folder)
+            views = [self._extractor.view_of(photo.read_bytes(), (), photo.name) for photo in photos]
+            if all(views):
+                return self._with_settings([view.pixels for view in views], case)
+        return self._decode(case)
+
+    def _with_settings(self, images: Iterable[Any], case: Case) -> list[Any]:
         settings = replace(self._manifest.defaults, **case.settings)
-        return [(image, settings) for image in self._decoders.map(pixels, case.photos(self._part.folder))]
+        return [(image, settings) for image in images]
 
     def _match_images(self, images: list[Any]) -> Any:
         return self._match(self._extractor.extract(images))

@@ -10,6 +10,7 @@ import torch
 
 from cases import MAIN
 from part import Part
+from parts.threads import thread_counts
 from results import Measure
 
 # kornia's defaults skip layers and keypoints on easy pairs, which the preset never does.
@@ -50,5 +51,6 @@ def run(part: Part) -> None:
     part.wait_for_turn()
     for variant, options in VARIANTS.items():
         lightglue = load_lightglue(next(part.weights.glob("disk_lightglue*pth")), options).to(part.device)
-        detail = f"{kornia.__version__}, {variant}"
-        part.time(Measure.FILES, partial(match, lightglue), lambda found: found, detail=detail)
+        for threads in thread_counts(part):
+            detail = f"{kornia.__version__}, {variant}, {threads}"
+            part.time(Measure.FILES, partial(match, lightglue), lambda found: found, detail=detail)

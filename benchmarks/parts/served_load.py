@@ -18,7 +18,12 @@ from matchserve_cli.load.workloads import Workload
 from part import Part
 from results import Measure
 
-SECONDS, REQUEST_TIMEOUT = 3, 15
+# A p99 needs more requests than a rate does.
+SECONDS, POISSON_SECONDS = 3, 6
+# A run is stopped once it has overrun by four times this.
+GPU_REQUEST_TIMEOUT, CPU_REQUEST_TIMEOUT = 2.25, 60
+# Each of these holds megabytes, in perf_analyzer and in gRPC.
+MOST_FEATURES_IN_FLIGHT = 16
 # Each of perf_analyzer's threads steps through the requests by the number of threads, so this is a prime.
 MIXED_REQUESTS, FEWEST_KEYPOINTS = 13, 100
 SHARE_OF_PEAK = 0.7
@@ -69,7 +74,7 @@ class Load:
         if not briefly:
             best = [peak.concurrency if peak else concurrencies[0]]
             self._best(Measure.MIXED_LOAD, with_mixed_counts(self._features), True, best)
-            self._best(Measure.FEATURE_LOAD, self._features, False, concurrencies[:1])
+            self._best(Measure.FEATURE_LOAD, self._features, False, [min(*concurrencies, MOST_FEATURES_IN_FLIGHT)])
 
     def _best(self, measure: Measure, workload: Workload, shared: bool, concurrencies: list[int]) -> Row | None:
         rows = []
@@ -81,13 +86,15 @@ class Load:
     def _run(
         self, kind: type[Run], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
     ) -> Row:
+        timeout = GPU_REQUEST_TIMEOUT if self._part.on_gpu else CPU_REQUEST_TIMEOUT
+        seconds = SECONDS if kind is Run else POISSON_SECONDS
         with contextlib.ExitStack() as stack:
             file = workload.write_input_file(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             if shared:
-                server = stack.enter_context(contextlib.closing(SharedMemory(self._url, REQUEST_TIMEOUT)))
+                server = stack.enter_context(contextlib.closing(SharedMemory(self._url, timeout)))
                 stack.enter_context(server.reserved(workload.triton_model))
-            run = kind(self._executable, self._url, workload, file, shared, concurrency, SECONDS, rate)
-            row = run.measure(REQUEST_TIMEOUT)
+            run = kind(self._executable, self._url, workload, file, shared, concurrency, seconds, rate)
+            row = run.measure(timeout)
         load = f"{concurrency} in flight" if kind is Run else f"Poisson, {row.requests} requests"
         self._part.report(
             measure,

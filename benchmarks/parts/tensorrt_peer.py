@@ -1,10 +1,10 @@
 """B: a plain ONNX export of the authors' SuperGlue in the TensorRT that we use, as other ports run it.
 
-The plan is built for exactly one pair of 1024 keypoints, which is the best case for it.
+The plan is built for exactly one pair of 1024 keypoints, which is the best case for it. fp32 runs with TF32, as it
+does by default, which is faster and still correct.
 """
 
 import importlib
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,6 @@ def build_plan(trt: Any, logger: Any, variant: str) -> bytes:
     if not parser.parse(exported(variant).SerializeToString()):
         raise RuntimeError(f"TensorRT cannot read the export: {parser.get_error(0)}")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
-    if variant == "fp32":
-        config.clear_flag(trt.BuilderFlag.TF32)
     for name, shape in input_shapes().items():
         profile.set_shape(name, shape, shape, shape)
     config.add_optimization_profile(profile)
@@ -66,9 +64,6 @@ def context_options(trt: Any, engine: Any) -> Any:
 
 
 def run(part: Part) -> None:
-    if part.variant == "fp32":
-        # TensorRT for RTX ignores the builder's flag, but not this.
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     trt = importlib.import_module(MODULES[Manifest.read(version_folder(part.repository, part.model)).engine])
     logger = trt.Logger(trt.Logger.WARNING)
     path = part.folder / f"{trt.__name__} {trt.__version__} {part.variant}.plan"

@@ -10,6 +10,7 @@ from PIL import Image
 from cases import MAIN
 from hub_snapshot import transformers_superglue
 from part import Part
+from parts.threads import thread_counts
 from results import Measure
 
 BATCH_SIZES = (4, 8, 16, 32)
@@ -42,7 +43,9 @@ def run(part: Part) -> None:
         with part.attempt(Measure.MODEL):
             ends(alone(pixels))
     part.wait_for_turn()
-    name = f"transformers {transformers.__version__}"
-    part.time(Measure.FILES, lambda: ends(model(prepared())), lambda found: found, detail=name)
+    for threads in thread_counts(part):
+        detail = f"transformers {transformers.__version__}, {threads}"
+        part.time(Measure.FILES, lambda: ends(model(prepared())), lambda found: found, detail=detail)
+        part.time(Measure.DECODING, prepared, detail=f"with its processor, {threads}")
     for pixels in batches:
         part.time(Measure.MODEL, partial(alone, pixels), ends, len(pixels), detail=f"{len(pixels)} pairs a call")

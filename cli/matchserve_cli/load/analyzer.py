@@ -117,9 +117,10 @@ class Run:
                 # A longer wait overflows.
                 log = process.communicate(timeout=min(limit, 2e6))[0].decode(errors="replace")
             except subprocess.TimeoutExpired as error:
+                windows = len(re.findall(rb"Pass \[\d+\] throughput", error.output or b""))
                 raise Failure(
-                    f"the server at {self.url} did not finish concurrency {self.concurrency} within {limit:g} s; "
-                    "check its log, or allow a longer --timeout"
+                    f"the server at {self.url} did not finish concurrency {self.concurrency} within {limit:g} s "
+                    f"({windows} of {WINDOWS} windows were measured); check its log, or allow a longer --timeout"
                 ) from error
             finally:
                 # After a gentler signal it sends no more requests, and waits for ever for its window to fill.
