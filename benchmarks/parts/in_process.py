@@ -11,6 +11,7 @@ from typing import Any
 from cases import COUNTS, FEATURE_ARRAYS, MAIN, Case
 from gpu_memory import used_gigabytes
 from matchserve_server import loading
+from matchserve_server.extractors import DecodingExtractor
 from matchserve_server.extractors.table import takes_colour
 from matchserve_server.features import Features
 from matchserve_server.images import load_view
@@ -33,8 +34,7 @@ class InProcess:
 
     def time_matcher(self, case: Case, count: int, measures: tuple[Measure, Measure]) -> None:
         """On `count` pairs a call: from host arrays, and with the descriptors on the GPU."""
-        keep = getattr(self._matcher, "keep", lambda features: features)
-        for measure, place in zip(measures, (lambda features: features, keep), strict=True):
+        for measure, place in zip(measures, (lambda features: features, self._matcher.keep), strict=True):
             with self._part.attempt(measure):
                 # Each pair has arrays of its own, as requests do.
                 sides = [place(side) for _ in range(count) for side in self._authors_features(case)]
@@ -55,8 +55,7 @@ class InProcess:
     def weigh_matcher(self, case: Case) -> None:
         """A second matcher, which is prepared for one pair of this count and for nothing else."""
         manifest = replace(Manifest.read(self._folder), buckets=[case.keypoints])
-        network = manifest.networks["matcher"]
-        getattr(network, "planned", network).ranges["batch"] = [1, 1, 1]
+        manifest.networks["matcher"].planned.ranges["batch"] = [1, 1, 1]
         gc.collect()
         before = used_gigabytes()
         matcher = loading.open_matcher(manifest, self._folder)
@@ -75,7 +74,7 @@ class InProcess:
 
     def _read(self, case: Case) -> list[Any]:
         """Left encoded, if the extractor decodes such files itself."""
-        if hasattr(self._extractor, "view_of"):
+        if isinstance(self._extractor, DecodingExtractor):
             photos = case.photos(self._part.folder)
             views = [self._extractor.view_of(photo.read_bytes(), (), photo.name) for photo in photos]
             if all(views):
