@@ -68,7 +68,9 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
         "matchserve_plugins",
         "matchserve_server",
     }
-    assert [name for name in names if not name.endswith((".py", "py.typed"))] == ["matchserve_plugins/scatter.cu"]
+    kernels = {str(path.relative_to(ROOT / "plugins")) for path in ROOT.glob("plugins/matchserve_plugins/**/*.cu")}
+    assert "matchserve_plugins/scatter.cu" in kernels
+    assert {name for name in names if not name.endswith((".py", "py.typed"))} == kernels
 
 
 def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weights, tmp_path):
