@@ -26,6 +26,7 @@ from matchserve_server.feature_cache import CPU_MEGABYTES
 from matchserve_server.launch import executable, server
 from matchserve_server.launch.endpoints import Tls
 from matchserve_server.launch.server import running_server
+from support.certificates import self_signed
 from support.in_process import matchserve_here
 from support.running import all_at_once, port_options
 from support.serving import serving
@@ -136,9 +137,7 @@ def pem(tmp_path_factory):
     """Self-signed certificates and their keys."""
     folder = tmp_path_factory.mktemp("tls")
     for name in "server", "client":
-        command = f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -days 1"
-        files = f"-addext subjectAltName=IP:127.0.0.2 -keyout {name}.key -out {name}.crt"
-        subprocess.run([*command.split(), *files.split()], cwd=folder, check=True, capture_output=True)
+        self_signed(folder, name, "IP:127.0.0.2")
     encrypt = "openssl pkey -in server.key -aes128 -passout pass:secret -out encrypted.key"
     subprocess.run(encrypt.split(), cwd=folder, check=True)
     return folder

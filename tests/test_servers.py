@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import json
+import re
 import shutil
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,6 +23,7 @@ from matchserve.photo_sets.store import Store
 from matchserve_cli.serving import HEADERS_VARIABLE, ROLES_FOR_SETS
 from matchserve_server.launch import endpoints
 from matchserve_server.launch.server import running_server
+from support.certificates import self_signed
 from support.counting import requests_to
 from support.in_process import matchserve_here
 from support.running import all_at_once
@@ -148,13 +149,28 @@ def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, 
     assert refusals
 
 
-def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare, folder, tmp_path, monkeypatch):
-    def install(fingerprint):
-        with triton.InferenceServerClient(spare) as control:
-            config = control.get_model_config("sift_cached", as_json=True)["config"]
-            config["parameters"]["matchserve_fingerprint"]["string_value"] = fingerprint
-            control.load_model("sift_cached", config=json.dumps(config))
+def set_fingerprint(url, fingerprint):
+    with triton.InferenceServerClient(url) as control:
+        config = control.get_model_config("sift_cached", as_json=True)["config"]
+        config["parameters"]["matchserve_fingerprint"]["string_value"] = fingerprint
+        control.load_model("sift_cached", config=json.dumps(config))
 
+
+def test_nothing_is_kept_from_servers_with_different_builds(url, spare, folder, tmp_path):
+    set_fingerprint(spare, "another")
+    (tmp_path / "list").write_text("0.png 1.png\n1.png 2.png\n2.png 3.png")
+    run = partial(pairs, folder, tmp_path / "out")
+    # A single question would reach the same server twice about every other time.
+    for _ in range(8):
+        stopped = run(f"{url},{spare}", "--pairs", tmp_path / "list")
+        assert stopped.returncode == 1
+        assert "sift was rebuilt during this run, or differs between the servers" in stopped.stderr
+    for one in url, spare:
+        assert "in 3 pairs of 4 photos\nsift" in run(one, "--pairs", tmp_path / "list").stdout
+
+
+def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare, folder, tmp_path, monkeypatch):
+    install = partial(set_fingerprint, spare)
     (tmp_path / "list").write_text("0.png 1.png\n1.png 2.png")
     run = partial(pairs, folder, tmp_path / "out", spare, "--pairs", tmp_path / "list")
     install("old")
@@ -207,9 +223,7 @@ def pem(tmp_path_factory):
     """Self-signed certificates and their keys."""
     files = tmp_path_factory.mktemp("tls")
     for name in "localhost", "caller":
-        new = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key -out {name}.crt"
-        subject = f"-subj /CN={name} -addext subjectAltName=DNS:{name}"
-        subprocess.run(["openssl", *new.split(), *subject.split()], cwd=files, check=True, capture_output=True)
+        self_signed(files, name, f"DNS:{name}")
     return files
 
 
@@ -226,9 +240,9 @@ def secure(repository, pem):
         yield [place.grpc_port for place in places]
 
 
-def test_tls_and_headers_in_the_clients(secure, pem, small):
-    def outcome(url, **options):
-        with Client(url, **options) as client:
+def test_tls_and_headers_in_the_clients(url, secure, pem, small):
+    def outcome(address, **options):
+        with Client(address, **options) as client:
             (result,) = all_at_once([partial(client.match, *small, "sift", resize=100)])
         return str(result)
 
@@ -239,8 +253,10 @@ def test_tls_and_headers_in_the_clients(secure, pem, small):
     assert expected.startswith("<Matches")
     assert outcome(f"127.0.0.1:{secure[0]}", tls=Tls(ca=ca, server_name="localhost")) == expected
     assert "If it uses TLS, add --tls" in outcome(open_one)
-    for url, tls in (open_one, True), (f"127.0.0.1:{secure[0]}", Tls(ca=ca)), (strict, Tls(ca=ca)):
-        assert "the authority and the name on its certificate" in outcome(url, tls=tls, headers=headers)
+    assert "--tls-ca" in outcome(open_one, tls=True)
+    assert "--tls-server-name" in outcome(f"127.0.0.1:{secure[0]}", tls=Tls(ca=ca))
+    assert "wants a certificate of yours" in outcome(strict, tls=Tls(ca=ca), headers=headers)
+    assert re.search("it has no TLS|check that it uses TLS", outcome(url, tls=True))
     assert "give the header that it expects" in outcome(strict, tls=mutual, headers={HEADER: "wrong"})
 
     async def on_both():

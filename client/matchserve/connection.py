@@ -4,6 +4,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -17,12 +18,22 @@ from matchserve.retries import BUSY, RECONNECT_SECONDS, RESTRICTED, UNKNOWN_MODE
 from matchserve.security import Tls
 from matchserve.wire import Tensors
 
-__all__ = ["DEFAULT_PORT", "Connection", "Deadline", "NotCached", "Tensors", "UnknownModel"]
+__all__ = ["DEFAULT_PORT", "BuildChanged", "Connection", "Deadline", "NotCached", "Tensors", "UnknownModel"]
 
 CONNECT_MILLISECONDS = 5000
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
 FINGERPRINT_PARAMETER = "matchserve_fingerprint"
+# gRPC does not say which server answered, but requests that are sent together go round this many.
+SERVERS_COMPARED = 16
+# What a failure to connect says about TLS, and the remedy.
+TLS_REMEDIES = {
+    "CERTIFICATE_VERIFY_FAILED": "give its authority's certificate with --tls-ca or Tls(ca=...), or renew its own",
+    "Hostname Verification|not in peer certificate": (
+        "give the name on its certificate with --tls-server-name or Tls(server_name=...)"
+    ),
+    "WRONG_VERSION_NUMBER": "it has no TLS, so leave that out, or serve with --tls-cert and --tls-key",
+}
 
 
 class UnknownModel(InputError):
@@ -31,6 +42,14 @@ class UnknownModel(InputError):
 
 class NotCached(MatchserveError):
     pass
+
+
+class BuildChanged(MatchserveError):
+    def __init__(self, model: str) -> None:
+        super().__init__(
+            f"{model} was rebuilt during this run, or differs between the servers; "
+            "run this again once they all have the same build"
+        )
 
 
 class Connection:
@@ -49,6 +68,7 @@ class Connection:
             raise InputError(f"reconnect_seconds is {reconnect_seconds!r}; give a number of seconds, or 0")
         self.url = ",".join(map(str, servers))
         self._tls, self._reconnect_seconds = bool(tls), reconnect_seconds
+        self._spreads = not _is_one_local_server(servers)
         self._metadata = security.metadata(headers or {})
         self._channel = _channel(servers, Tls() if tls is True else tls or None)
         self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
@@ -80,7 +100,16 @@ class Connection:
         return {tensor.name: np.dtype(wire.numpy_type(tensor.datatype)) for tensor in inputs}
 
     def fingerprint(self, model: str, deadline: Deadline) -> str:
-        return str(self._config(model, deadline).parameters[FINGERPRINT_PARAMETER].string_value)
+        """The one that all the servers give."""
+        configs = [self._config(model, deadline)]
+        if self._spreads:
+            ask = partial(self._service.ModelConfig.future, timeout=deadline.remaining, metadata=self._metadata)
+            answers = [ask(service_pb2.ModelConfigRequest(name=model)) for _ in range(SERVERS_COMPARED)]
+            configs += [answer.result().config for answer in answers if answer.code() == grpc.StatusCode.OK]
+        first, *others = {str(config.parameters[FINGERPRINT_PARAMETER].string_value) for config in configs}
+        if others:
+            raise BuildChanged(model.rpartition("_")[0])
+        return first
 
     def max_batch_size(self, model: str, deadline: Deadline) -> int:
         return int(self._config(model, deadline).max_batch_size)
@@ -143,16 +172,23 @@ class Connection:
                 "give the header that it expects, with --header or headers="
             )
         if status in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
-            remedy = f"start one with `matchserve serve`, and give its gRPC port ({DEFAULT_PORT} by default)"
-            if not self._answered and not re.search("Connection refused|resol", message):
-                remedy += (
-                    ". If it runs, check that it uses TLS, the authority and the name on its certificate, "
-                    "and whether it wants a certificate of yours"
-                    if self._tls
-                    else ". If it uses TLS, add --tls or tls=True"
-                )
-            return ServerUnavailable(f"cannot reach a Triton server at {self.url} ({message}); {remedy}")
+            return ServerUnavailable(f"cannot reach a Triton server at {self.url} ({message}); {self._remedy(message)}")
         return MatchserveError(f"the server at {self.url} failed: {message}")
+
+    def _remedy(self, failure: str) -> str:
+        for sign, remedy in TLS_REMEDIES.items():
+            if re.search(sign, failure):
+                return remedy
+        start = f"start one with `matchserve serve`, and give its gRPC port ({DEFAULT_PORT} by default)"
+        if self._answered or re.search("Connection refused|resol", failure):
+            return start
+        if self._tls:
+            return f"{start}. If it runs, check that it uses TLS, and whether it wants a certificate of yours"
+        return f"{start}. If it uses TLS, add --tls or tls=True"
+
+
+def _is_one_local_server(servers: Sequence[Address]) -> bool:
+    return len(servers) == 1 and servers[0].is_loopback
 
 
 def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
@@ -168,7 +204,7 @@ def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
         # Its default, 30 s, would outlast the retries when a name moves to new machines.
         "grpc.dns_min_time_between_resolutions_ms": 3000,
     }
-    one_local_server = len(servers) == 1 and servers[0].is_loopback
+    one_local_server = _is_one_local_server(servers)
     if not one_local_server:
         options["grpc.lb_policy_name"] = "round_robin"
     if one_local_server or len(servers) > 1:

@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from matchserve.client import Client
+from matchserve.connection import BuildChanged
 from matchserve.errors import MatchserveError
 from matchserve.photo_sets.store import Store
 
@@ -39,10 +40,10 @@ class Checkpoints:
 
     def _save(self, timeout: float | None) -> None:
         # Once seen it stays so, though the next question might reach a server with the old build.
-        self._rebuilt = self._rebuilt or self._client.identify(self._model, timeout=timeout)[1] != self._fingerprint
+        try:
+            self._rebuilt = self._rebuilt or self._client.identify(self._model, timeout=timeout)[1] != self._fingerprint
+        except BuildChanged:
+            self._rebuilt = True
         if self._rebuilt:
-            raise MatchserveError(
-                f"{self._model} was rebuilt during this run, or differs between the servers; "
-                "run this again once they all have the same build"
-            )
+            raise BuildChanged(self._model)
         self._store.commit()
