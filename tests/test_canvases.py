@@ -22,8 +22,8 @@ from support.compare import assert_same_features
 
 @pytest.mark.parametrize(
     "sizes",
-    [[(320, 240)], [(313, 233), (97, 239), (17, 16)], [(701, 455), (319, 241)]],
-    ids=["full", "padded", "tiled"],
+    [[(320, 240)], [(313, 233), (97, 239), (17, 16)], [(701, 455), (319, 241)], [(2000, 40), (40, 40)]],
+    ids=["full", "padded", "tiled", "many tiles"],
 )
 def test_padding_to_a_canvas_changes_no_feature(repository, weights, greys, sizes):
     manifest = Manifest.read(version_folder(repository, "superglue-outdoor"))

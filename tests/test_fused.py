@@ -111,6 +111,17 @@ def test_only_a_jpeg_that_is_seen_as_stored_is_left_for_the_gpu(small):
         assert undecoded_view(other, resize, "photo") is None
 
 
+def test_what_libjpeg_refuses_is_not_left_for_the_gpu(small):
+    file = cv2.imencode(".jpg", np.dstack([small[0][:16, :16]] * 3))[1].tobytes()
+    frame, codes, scan = (file.index(bytes([0xFF, marker])) for marker in (0xC0, 0xC4, 0xDA))
+    miscounted = bytearray(file)
+    miscounted[frame + 9] = miscounted[scan + 4] = 1
+    overfull = b"\xff\xc4" + (19 + 320).to_bytes(2, "big") + b"\x03" + bytes([20] * 16) + bytes(320)
+    assert undecoded_view(file, (), "photo")
+    for damaged in bytes(miscounted), file[:codes] + overfull + file[codes:], file[:-2] + b"\xff\xff\xd9":
+        assert undecoded_view(damaged, (), "photo") is None
+
+
 def test_no_header_makes_the_reader_raise(small):
     file, random = bytearray(cv2.imencode(".jpg", np.dstack([small[0][:16, :16]] * 3))[1]), np.random.default_rng(0)
     taken = 0

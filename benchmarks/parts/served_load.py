@@ -87,6 +87,9 @@ class Load:
         self, kind: type[Run], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
     ) -> Row:
         timeout = GPU_REQUEST_TIMEOUT if self._part.on_gpu else CPU_REQUEST_TIMEOUT
+        if workload.kind == "features" and not shared:
+            # After each window, perf_analyzer spends seconds on its copies of the inputs.
+            timeout *= 3
         seconds = SECONDS if kind is Run else POISSON_SECONDS
         with contextlib.ExitStack() as stack:
             file = workload.write_input_file(Path(stack.enter_context(tempfile.TemporaryDirectory())))

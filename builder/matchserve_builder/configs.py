@@ -14,8 +14,9 @@ from matchserve_server.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, 
 from matchserve_server.settings import MAX_QUEUE_LENGTH
 
 MAX_BATCH_SIZE = 16
-# Keys are small, so what bounds a request to NAME_cached is the time of its caller's Python.
-FUSED_CACHED_BATCH_SIZE = 64
+# Larger batches of images gain little, and lengthen the tail of the latencies, since all wait for the last.
+# Keys are small, and what bounds NAME_cached is the time that its caller's Python spends on each request.
+FUSED_BATCH_SIZES = {Role.MATCH: 8, Role.CACHED: 64}
 # With fused kernels one process cannot keep a GPU busy: it spends about as long on the host.
 FUSED_INSTANCES = {Role.MATCH: 2, Role.MATCHER: 3, Role.PAD: 6, Role.UNPAD: 2}
 ENSEMBLE_STEPS = (Role.PAD, Role.MATCHER, Role.UNPAD)
@@ -48,8 +49,8 @@ def runs_python(manifest: Manifest, role: Role) -> bool:
 def config_text(manifest: Manifest, role: Role) -> str:
     inputs, outputs = _tensors(manifest, role)
     largest_batch = stock.batch_limit(manifest, role) or MAX_BATCH_SIZE
-    if role is Role.CACHED and manifest.is_fused:
-        largest_batch = FUSED_CACHED_BATCH_SIZE
+    if manifest.is_fused:
+        largest_batch = FUSED_BATCH_SIZES.get(role, largest_batch)
     config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=largest_batch)
     is_ensemble = _is_ensemble(manifest, role)
     for spec in inputs:

@@ -119,10 +119,11 @@ def test_every_bucket_alone_and_batched(client, url, bucket_cases, model, requir
 
 
 @pytest.mark.parametrize(
-    "size", [*((w - 3, h - 5) for w, h, _ in CANVASES), (2211, 1703), (9000, 50), (97, 61)], ids=str
+    "size", [*((w - 3, h - 5) for w, h, _ in CANVASES), (2211, 1703), (7410, 50), (97, 61)], ids=str
 )
 def test_every_canvas_gives_the_authors_keypoints(client, greys, size):
-    image = cv2.resize(greys[0], size)
+    # Stretched to a strip, the photo would keep only a dozen keypoints.
+    image = np.hstack(np.vsplit(greys[0], 10)) if size == (7410, 50) else cv2.resize(greys[0], size)
     limit = (1024, 2048, 4096)[size[0] % 3]
     found, expected = client.extract(image, MODEL, resize=-1, max_keypoints=limit), authors.superpoint(image, limit)
     near = np.linalg.norm(expected.keypoints[:, None] - found.keypoints[None], axis=2) <= 1.5

@@ -149,9 +149,11 @@ def _strict_maxima(heat: Value, extent: Value) -> Value:
     """Zero except at pixels that exceed all the others in a window which lies wholly inside the image."""
 
     def highest_beside(x: Value, axis: int) -> Value:
-        padded = x.surround([NMS_RADIUS * (axis == other) for other in range(4)], 0)
         # With shifts alone, TensorRT would sum the heat map again for each place in the window.
-        runs = padded.op("MaxPool", kernel_shape=[NMS_RADIUS if axis == other else 1 for other in (2, 3)])
+        # Padding comes last, because some versions of ONNX Runtime fold it into a pooling that they then refuse.
+        pads = [(NMS_RADIUS - 1) * (axis == other) for other in (2, 3)]
+        runs = x.op("MaxPool", kernel_shape=[pad + 1 for pad in pads], pads=pads * 2)
+        runs = runs.surround([int(axis == other) for other in range(4)], 0)
         return _shifted(runs, x, axis, 0).op("Max", _shifted(runs, x, axis, NMS_RADIUS + 1))
 
     def inside(axis: int) -> Value:

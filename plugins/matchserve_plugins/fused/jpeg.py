@@ -49,8 +49,10 @@ def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | No
             return None
         while marker == CODES and start < stop:
             end = start + 17 + sum(encoded[start + 1 : start + 17])
+            if encoded[start] in codes or end - start > 1 + CODE_BYTES:
+                return None
             codes[encoded[start]], start = encoded[start + 1 : end].ljust(CODE_BYTES, b"\0"), end
-        while marker == QUANTISATION and start < stop and encoded[start] < 16:
+        while marker == QUANTISATION and start < stop and encoded[start] < 4 and encoded[start] not in steps:
             steps[encoded[start]], start = encoded[start + 1 : start + 1 + STEPS], start + 1 + STEPS
         if marker in (CODES, QUANTISATION) and start != stop:
             return None
@@ -58,6 +60,8 @@ def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | No
     header, data = encoded[start:stop], memoryview(encoded)[stop:-2]
     names = frame[1::3]
     if names not in (b"\1", b"\1\2\3") or frame[5::3].strip(b"\x11") or not data or len(frame) != 1 + 3 * len(names):
+        return None
+    if frame[0] != len(names) or data[-1] == 0xFF:
         return None
     if header[:1] + header[1:-3:2] + header[-3:] != frame[:1] + names + EVERY_COEFFICIENT:
         return None
@@ -74,7 +78,7 @@ def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | No
     is_whole = len(description) == COUNTS.size + STEPS + len(tables) * CODE_BYTES
     # A first coefficient's symbol is only a size.
     is_sound = not any(table[16:].translate(None, SIZES) for table in tables[::2])
-    has_known_names = codes.keys() <= CODE_NAMES and max(steps) < 4
+    has_known_names = codes.keys() <= CODE_NAMES
     return Scan(description.ljust(JPEG_BYTES, b"\0"), data) if is_whole and is_sound and has_known_names else None
 
 

@@ -23,6 +23,8 @@ from matchserve_server.settings import MAX_KEYPOINTS, Settings
 
 # A tile this size takes about 500 MB while it runs on the CPU.
 LONGEST_UNPADDED_SIDE = 960
+# Of one image. A thin strip can have thousands, whose features together would take gigabytes.
+TILES_AT_ONCE = 8
 SLOT_COUNTS = (1024, 2048, MAX_KEYPOINTS)
 
 
@@ -77,6 +79,9 @@ def is_blank(image: Array) -> bool:
 
 
 class SuperPoint:
+    # Whether `_run` takes any number of tiles up to the largest batch.
+    fills_batches = False
+
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
         self._runner = runner
         self._canvases = tuple(Canvas(*canvas) for canvas in manifest.canvases)
@@ -93,18 +98,23 @@ class SuperPoint:
 
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         tiles = [self._tiles(image, settings) for image, settings in images]
-        found = iter(
-            run_by_shape(
-                [tile for own in tiles for tile in own],
-                shape_of=lambda tile: (tile.canvas, self._slots_for(tile.settings)),
-                largest_batch=lambda shape: shape[0].largest_batch,
-                run=lambda shape, batch: self._run(*shape, batch),
-            )
+        found = iter(self._run_tiles([tile for own in tiles for tile in own[:TILES_AT_ONCE]]))
+        results = []
+        for own, (image, settings) in zip(tiles, images, strict=True):
+            best = self._best(list(islice(found, min(len(own), TILES_AT_ONCE))), image, settings)
+            for done in range(TILES_AT_ONCE, len(own), TILES_AT_ONCE):
+                best = self._best([best, *self._run_tiles(own[done : done + TILES_AT_ONCE])], image, settings)
+            results.append(best)
+        return results
+
+    def _run_tiles(self, tiles: Sequence[Tile]) -> list[Features]:
+        return run_by_shape(
+            tiles,
+            shape_of=lambda tile: (tile.canvas, self._slots_for(tile.settings)),
+            largest_batch=lambda shape: shape[0].largest_batch,
+            run=lambda shape, batch: self._run(*shape, batch),
+            fills=self.fills_batches,
         )
-        return [
-            self._best(list(islice(found, len(own))), image, settings)
-            for own, (image, settings) in zip(tiles, images, strict=True)
-        ]
 
     def _slots_for(self, settings: Settings) -> int:
         return bucket_for(settings.max_keypoints, SLOT_COUNTS)

@@ -9,6 +9,7 @@ from matchserve_plugins.fused.operands import MATRIX, SINGLE
 from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.transformer import Transformer
 from matchserve_server.arrays import Array, Tensors
+from matchserve_server.batching import filled_size
 from matchserve_server.engines.tensorrt import Lengths, Session
 from matchserve_server.features import Features
 from matchserve_server.fused.descriptors import Uploader
@@ -77,7 +78,7 @@ class FusedMatcher(Matcher):
         return [results[index] for index in range(len(pairs))]
 
     def _run(self, pairs: list[Pair], bucket: int) -> list[Tensors]:
-        session = self._runner.ready({"batch": 1 << (len(pairs) - 1).bit_length(), "bucket": bucket})
+        session = self._runner.ready({"batch": filled_size(len(pairs)), "bucket": bucket})
         given, held = session.on_host, []
         given["counts"][...] = 0
         for row, pair in enumerate(pairs):

@@ -12,7 +12,7 @@ from matchserve_plugins.fused.keypoints import Keypoints
 from matchserve_plugins.fused.operands import MATRIX, SINGLE
 from matchserve_plugins.fused.stem import Stem
 from matchserve_server.arrays import Array
-from matchserve_server.batching import batch_sizes
+from matchserve_server.batching import batch_sizes, filled_size
 from matchserve_server.engines import cuda
 from matchserve_server.engines.tensorrt import Lengths, Session
 from matchserve_server.extractors import DecodingExtractor
@@ -66,6 +66,8 @@ class _Runner(FusedRunner):
 
 class FusedSuperPoint(SuperPoint, DecodingExtractor):
     _runner: _Runner
+    # An empty place costs less than a second batch, since the kernels skip it.
+    fills_batches = True
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "extractor", folder, device))
@@ -95,8 +97,11 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
         return super()._tiles(image, settings)
 
     def _run(self, canvas: Canvas, slots: int, tiles: list[Tile]) -> list[Features]:
-        session = self._runner.ready(_lengths(canvas, len(tiles)))
+        session = self._runner.ready(_lengths(canvas, filled_size(len(tiles))))
         given, targets = session.on_host, []
+        if len(tiles) < session.lengths["batch"]:
+            for name in "extent", "jpegs":
+                given[name][len(tiles) :] = 0
         for row, tile in enumerate(tiles):
             place(tile, given, row)
             if isinstance(tile.image, Undecoded):
@@ -115,12 +120,16 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
         found = self._runner.replay(session)
 
         results, verdicts = [], found["verdicts"].tolist()
-        for row, (tile, count) in enumerate(zip(tiles, found["counts"].tolist(), strict=True)):
+        for row, (tile, count) in enumerate(zip(tiles, found["counts"].tolist(), strict=False)):
             if isinstance(tile.image, Undecoded) and not jpeg.succeeded(verdicts[row]):
                 results += self.extract([(np.asarray(tile.image), tile.settings)])
             else:
                 keypoints, scores = found["keypoints"][row, :count], found["scores"][row, :count]
-                results.append(Features(keypoints, scores, targets[row][:, :count], tile.image_size))
+                descriptors = targets[row][:, :count]
+                if (tile.x.length, tile.y.length) != tile.image_size:
+                    # Tiles are merged on the host, and need not hold the GPU's memory until then.
+                    descriptors = np.array(descriptors)
+                results.append(Features(keypoints, scores, descriptors, tile.image_size))
         return results
 
     def _best(self, parts: list[Features], image: Array, settings: Settings) -> Features:
