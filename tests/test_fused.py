@@ -28,7 +28,7 @@ SOURCES = {
     "assignment.cu": {"BUCKET": 256},
     "attention.cu": {},
     "convolution.cu": {"FROM_PIXELS": True, "POOLED": True},
-    "jpeg.cu": {},
+    "jpeg.cu": {"CHANNELS": 3},
     "keypoints.cu": {"RADIUS": 4, "SLOTS": 4096},
     "padding.cu": {},
     "perceptron.cu": {"ROW_TILES": 2, "NORMALISED": True},

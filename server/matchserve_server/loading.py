@@ -9,8 +9,8 @@ from matchserve_server.engines.onnx_runtime import OnnxRunner
 from matchserve_server.engines.program import ProgramRunner
 from matchserve_server.engines.requirements import require_engine
 from matchserve_server.errors import Failure
-from matchserve_server.extractors import Extractor
-from matchserve_server.extractors.table import DETECTORS
+from matchserve_server.extractors import Extractor, whole_image
+from matchserve_server.extractors.table import DETECTORS, takes_colour
 from matchserve_server.manifest import ONNX_RUNTIME, Built, Manifest, TensorSpec, read_intact
 from matchserve_server.matcher import Matcher
 from matchserve_server.own import wiring
@@ -53,6 +53,11 @@ def open_extractor(manifest: Manifest, folder: Path, device: int = 0) -> Extract
         from matchserve_server.fused.superpoint import FusedSuperPoint
 
         extractor = FusedSuperPoint(manifest, folder, device)
+    elif manifest.is_fused and manifest.detector == whole_image.NAME and takes_colour(manifest):
+        require_engine(manifest)
+        from matchserve_server.fused.whole_image import FusedWholeImage
+
+        extractor = FusedWholeImage(manifest, folder, device)
     else:
         extractor = DETECTORS[manifest.detector](manifest, lambda: open_runner(manifest, folder, "extractor", device))
     extractor.warm_up()

@@ -19,6 +19,7 @@ from matchserve_server.manifest import Manifest
 from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, best, ends, scannet_totals, stored_ends, within_homography
+from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
 from support.running import all_at_once, batches_above_one, matchserve
 
 pytestmark = pytest.mark.gpu
@@ -143,18 +144,7 @@ def test_concurrent_image_requests_get_their_own_answers(client, photos):
 
 
 def test_a_jpeg_gives_the_same_bits_as_its_pixels_and_a_damaged_one_its_error(client, photos):
-    for size in (640, 480), (333, 251), (1600, 1200):
-        files = [cv2.imencode(".jpg", cv2.resize(cv2.imread(str(photo)), size))[1] for photo in photos]
-        expected = client.match(*(cv2.imdecode(file, cv2.IMREAD_GRAYSCALE) for file in files), MODEL)
-        first, second = (file.tobytes() for file in files)
-        blank = cv2.imencode(".jpg", np.full(size[::-1], 99, np.uint8))[1].tobytes()
-        others = second, second[:2000] + second[9000:], blank
-        found, damaged, empty = all_at_once([partial(client.match, first, other, MODEL) for other in others])
-        assert np.array_equal(found.keypoints1, expected.keypoints1)
-        assert np.array_equal(found.matching_scores0, expected.matching_scores0)
-        assert len(found) > 100
-        assert str(damaged).startswith("image1 is truncated")
-        assert len(empty.keypoints1) == 0
+    assert_jpegs_are_read_as_libjpeg_does(client, MODEL, photos, cv2.IMREAD_GRAYSCALE)
 
 
 def test_images_features_and_cached_features_give_the_same_bits(client, greys):

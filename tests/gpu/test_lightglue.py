@@ -14,6 +14,7 @@ from matchserve_builder.networks import BUCKETS
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, best, ends, stored_ends
+from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
 from support.running import all_at_once, batches_above_one, matchserve
 
 pytestmark = pytest.mark.gpu
@@ -112,6 +113,10 @@ def test_two_images_of_different_sizes_share_a_batch_and_not_their_statistics(cl
     for image, keypoints in zip(images, (together.keypoints0, together.keypoints1), strict=True):
         alone = client.extract(image, FP16).keypoints
         assert agreement(keypoints[:, None], alone[:, None], pixels=0)[0] >= 0.97 * len(alone) > 30
+
+
+def test_a_jpeg_gives_the_same_bits_as_its_pixels_and_a_damaged_one_its_error(client, photos):
+    assert_jpegs_are_read_as_libjpeg_does(client, FP16, photos, cv2.IMREAD_COLOR_RGB)
 
 
 def test_an_overflow_in_fp16_is_an_error_for_that_request_alone(client, canvas_cases):

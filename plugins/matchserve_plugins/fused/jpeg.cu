@@ -1,5 +1,6 @@
-// Baseline JPEG to the same grey pixels as libjpeg's. Whatever is unusual or damaged is only reported, and left to
-// libjpeg. Every grid is (blocks, images), of THREADS threads, and each image has `capacity` bytes in each tensor.
+// Baseline JPEG to the same pixels as libjpeg's, with CHANNELS of 1 for grey or 3 for RGB. Whatever is unusual or
+// damaged is only reported, and left to libjpeg. Every grid starts with (blocks, images), of THREADS threads, and each
+// image has `capacity` bytes in each tensor.
 //
 // Huffman codes are serial, but a decoder that starts at a wrong place soon falls into step with the right one. So each
 // thread decodes a piece from a guess, then again from wherever its neighbour ended, until no start changes.
@@ -15,10 +16,13 @@ constexpr int LARGEST_VALUE = 1 << 13;
 // component.
 struct Jpeg {
     int bytes, components, across, down;
-    unsigned char steps[64];
+    unsigned char steps[3][64];
     struct {
         unsigned char counts[LONGEST_CODE], symbols[256];
     } codes[6];
+
+    // Those of a unit whose components are wanted.
+    __device__ int kept_blocks() const { return across * down + min(components, CHANNELS) - 1; }
 };
 
 // It starts as zeros. The pixels can be used if it ends sound, finished, and known not to be all alike.
@@ -35,8 +39,8 @@ struct Position {
 
 struct alignas(16) Piece {
     Position start;
-    // The blocks that end in it, and how far it moves luma's first coefficient.
-    int blocks, brightness;
+    // The blocks that end in it, and how far it moves each component's first coefficient.
+    int blocks, levels[CHANNELS];
 };
 
 // For each component, the table of its first coefficient and then that of its others.
@@ -138,44 +142,47 @@ extern "C" __global__ void unstuff(const Jpeg* jpegs, const unsigned char* scan,
 struct Decoder {
     const Tables& tables;
     const unsigned* stream;
-    int luma_blocks, unit_blocks;
+    int luma_blocks, unit_blocks, kept_blocks;
     // Counted from the start of the piece, or once that is known from the start of the image.
-    int blocks = 0, brightness = 0;
+    int blocks = 0, levels[CHANNELS] = {};
     bool odd = false;
 
     __device__ Decoder(const Tables& tables, const Jpeg& jpeg, const unsigned char* stream)
         : tables(tables),
           stream((const unsigned*)stream),
           luma_blocks(jpeg.across * jpeg.down),
-          unit_blocks(luma_blocks + jpeg.components - 1) {}
+          unit_blocks(luma_blocks + jpeg.components - 1),
+          kept_blocks(jpeg.kept_blocks()) {}
 
-    // Up to the first symbol that starts at `end` or later. With WRITE it stores luma's coefficients, in zigzag order.
+    // Up to the first symbol that starts at `end` or later. With WRITE it stores the kept blocks, in zigzag order.
     template <bool WRITE>
     __device__ Position run(Position from, int end, int all_blocks = 0, short* coefficients = nullptr) {
         int bit = from.bit, block = from.phase / 64, k = from.phase % 64;
         if (bit >= end) return from;
         unsigned high = stream[bit / 32], low = stream[bit / 32 + 1], next = stream[bit / 32 + 2];
-        if (WRITE) coefficients += (blocks / unit_blocks * luma_blocks + min(block, luma_blocks)) * 64;
+        if (WRITE) coefficients += (blocks / unit_blocks * kept_blocks + min(block, kept_blocks)) * 64;
         while (bit < end && !(WRITE && blocks >= all_blocks)) {
             unsigned bits = __funnelshift_l(low, high, bit);
-            bool luma = block < luma_blocks;
-            int table = 2 * max(block - luma_blocks + 1, 0) + (k > 0),
-                code = tables.quick[table][bits >> (32 - QUICK_BITS)];
+            bool kept = block < kept_blocks;
+            int component = max(block - luma_blocks + 1, 0), table = 2 * component + (k > 0);
+            int code = tables.quick[table][bits >> (32 - QUICK_BITS)];
             if (code == NO_CODE) code = tables.search<QUICK_BITS + 1, LONGEST_CODE>(table, bits);
             int length = code >> 8 & 31, size = code & 15, zeros = code >> 4 & 15;
             int value = bits << length >> 1 >> (31 - size);
             if (2 * value < 1 << size) value -= (1 << size) - 1;
-            if (k == 0 && luma) value = brightness += value;
+#pragma unroll
+            for (int channel = 0; channel < CHANNELS; ++channel)
+                if (k == 0 && component == channel) value = levels[channel] += value;
             if (WRITE) {
                 odd |= code == NO_CODE || (k == 0 && zeros > 0) || (size > 0 && k + zeros > 63) ||
                        abs(value) > LARGEST_VALUE;
-                if (luma && value != 0) coefficients[(k + zeros) & 63] = value;
+                if (kept && value != 0) coefficients[(k + zeros) & 63] = value;
             }
             k = k > 0 && size == 0 && zeros < 15 ? 64 : k + zeros + 1;
             if (k >= 64) {
                 k = 0, ++blocks;
                 if (++block == unit_blocks) block = 0;
-                if (WRITE && luma) coefficients += 64;
+                if (WRITE && kept) coefficients += 64;
             }
             int word = bit / 32;
             bit += length + size;
@@ -198,7 +205,8 @@ extern "C" __global__ void settle(const Jpeg* jpegs, const unsigned char* stream
     bool used = piece >= 0 && start.bit < bits, moved = used;
     for (int round = 0; __syncthreads_or(moved) && round < OWN_PIECES; ++round) {
         if (moved) {
-            decoder.blocks = decoder.brightness = 0;
+            decoder.blocks = 0;
+            for (int& level : decoder.levels) level = 0;
             ends[threadIdx.x] = decoder.run<false>(start, min((piece + 1) * PIECE_BITS, bits));
         }
         __syncthreads();
@@ -208,7 +216,10 @@ extern "C" __global__ void settle(const Jpeg* jpegs, const unsigned char* stream
     }
     if (!used || threadIdx.x < THREADS - OWN_PIECES) return;
     if (moved) verdicts[image].faulty = 1;
-    pieces[image * (capacity / sizeof(Piece)) + piece] = {start, decoder.blocks, decoder.brightness};
+    Piece settled = {start, decoder.blocks};
+#pragma unroll
+    for (int channel = 0; channel < CHANNELS; ++channel) settled.levels[channel] = decoder.levels[channel];
+    pieces[image * (capacity / sizeof(Piece)) + piece] = settled;
 }
 
 // A thread takes a piece. `coefficients` starts as zeros, and gives each image `room` values.
@@ -223,13 +234,19 @@ extern "C" __global__ void read_coefficients(const Jpeg* jpegs, const int* exten
     tables.build(jpeg, verdicts[image]);
     Decoder decoder(tables, jpeg, streams + image * capacity);
     pieces += image * (capacity / sizeof(Piece));
-    int blocks = 0, brightness = 0;
+    int blocks = 0, levels[CHANNELS] = {};
 #pragma unroll 8
-    for (int earlier = threadIdx.x; earlier < first; earlier += THREADS)
-        blocks += pieces[earlier].blocks, brightness += pieces[earlier].brightness;
+    for (int earlier = threadIdx.x; earlier < first; earlier += THREADS) {
+        blocks += pieces[earlier].blocks;
+#pragma unroll
+        for (int channel = 0; channel < CHANNELS; ++channel) levels[channel] += pieces[earlier].levels[channel];
+    }
     bool used = piece * PIECE_BITS < bits;
     Piece own = used ? pieces[piece] : Piece{};
-    decoder.blocks = sum_before(own.blocks, blocks), decoder.brightness = sum_before(own.brightness, brightness);
+    decoder.blocks = sum_before(own.blocks, blocks);
+#pragma unroll
+    for (int channel = 0; channel < CHANNELS; ++channel)
+        decoder.levels[channel] = sum_before(own.levels[channel], levels[channel]);
 
     int wide = 8 * jpeg.across, tall = 8 * jpeg.down, end = min((piece + 1) * PIECE_BITS, bits);
     int all_blocks =
@@ -266,25 +283,29 @@ __device__ int zigzag_place(int row, int column) {
     return mirrored ? 63 - place : place;
 }
 
-// Eight threads take a block of 8x8 pixels.
-extern "C" __global__ void write_pixels(const Jpeg* jpegs, const int* extents, const short* coefficients,
-                                        unsigned char* pixels, Verdict* verdicts, int height, int width, int room) {
+// Eight threads take a block of 8x8 samples. The grid's third axis is the component, and each has a plane to itself.
+extern "C" __global__ void write_planes(const Jpeg* jpegs, const int* extents, const short* coefficients,
+                                        unsigned char* planes, Verdict* verdicts, int height, int width, int room) {
     __shared__ int halfway[32][8][9];
     wait_for_earlier_kernels();
-    int image = blockIdx.y, own = threadIdx.x / 8, line = threadIdx.x % 8, block = blockIdx.x * 32 + own;
+    int image = blockIdx.y, component = blockIdx.z, own = threadIdx.x / 8, line = threadIdx.x % 8;
     const Jpeg& jpeg = jpegs[image];
-    if (jpeg.bytes == 0) return;
-    int column = block % (width / 8), row = block / (width / 8), x[8];
-    int columns_left = extents[2 * image] - 8 * column, rows_left = extents[2 * image + 1] - 8 * row;
+    if (component >= jpeg.components) return;
+    int block = blockIdx.x * 32 + own, column = block % (width / 8), row = block / (width / 8), x[8];
+    // Where the component's block lies in the image, in blocks of luma.
+    int left = component ? column * jpeg.across : column, top = component ? row * jpeg.down : row;
+    int columns_left = extents[2 * image] - 8 * left, rows_left = extents[2 * image + 1] - 8 * top;
     bool real = columns_left > 0 && rows_left > 0, odd = false, varied = false;
     if (real) {
         int units_across = (extents[2 * image] + 8 * jpeg.across - 1) / (8 * jpeg.across);
-        int unit = row / jpeg.down * units_across + column / jpeg.across;
-        coefficients += image * room + ((unit * jpeg.down + row % jpeg.down) * jpeg.across + column % jpeg.across) * 64;
+        int unit = top / jpeg.down * units_across + left / jpeg.across;
+        int in_unit =
+            component ? jpeg.across * jpeg.down + component - 1 : top % jpeg.down * jpeg.across + left % jpeg.across;
+        coefficients += image * room + (unit * jpeg.kept_blocks() + in_unit) * 64;
 #pragma unroll
         for (int at = 0; at < 8; ++at) {
             int place = zigzag_place(at, line);
-            x[at] = coefficients[place] * jpeg.steps[place];
+            x[at] = coefficients[place] * jpeg.steps[component][place];
             odd |= abs(x[at]) > LARGEST_VALUE / 2;
         }
         inverse_transform(x, 11);
@@ -303,8 +324,52 @@ extern "C" __global__ void write_pixels(const Jpeg* jpegs, const int* extents, c
             bytes |= (uint64)x[at] << 8 * at;
             varied |= at < columns_left && line < rows_left && x[at] != x[0];
         }
-        *(uint64*)(pixels + (image * height + 8 * row + line) * width + 8 * column) = bytes;
+        *(uint64*)(planes + ((image * CHANNELS + component) * height + 8 * row + line) * width + 8 * column) = bytes;
     }
     if (odd) verdicts[image].faulty = 1;
+    if (CHANNELS == 1 && __syncthreads_or(varied) && threadIdx.x == 0) verdicts[image].varied = 1;
+}
+
+// Chroma at a pixel, about 0. libjpeg weighs the nearer sample of a halved axis 3 to 1, and rounds up and down in turn.
+__device__ int chroma_at(const Jpeg& jpeg, const unsigned char* plane, int stride, const int* extent, int x, int y) {
+    bool wide = jpeg.across == 2, tall = jpeg.down == 2;
+    int column = x >> wide, other_column = min(max(column + (x % 2 ? 1 : -1) * wide, 0), (extent[0] - 1) >> wide);
+    int row = y >> tall, other_row = min(max(row + (y % 2 ? 1 : -1) * tall, 0), (extent[1] - 1) >> tall);
+    int nearer = 3 * plane[row * stride + column] + plane[other_row * stride + column];
+    int further = 3 * plane[row * stride + other_column] + plane[other_row * stride + other_column];
+    int rounding = wide && tall ? 8 - x % 2 : 4 + 4 * ((wide ? x : y) % 2);
+    return ((3 * nearer + further + rounding) >> 4) - 128;
+}
+
+// A thread takes four pixels of a row, to RGB, and to zeros beyond the image.
+extern "C" __global__ void write_colours(const Jpeg* jpegs, const int* extents, const unsigned char* planes,
+                                         unsigned* pixels, Verdict* verdicts, int height, int width) {
+    wait_for_earlier_kernels();
+    int image = blockIdx.y, area = height * width, first = 4 * (blockIdx.x * THREADS + threadIdx.x), y = first / width;
+    const Jpeg& jpeg = jpegs[image];
+    if (jpeg.components == 0) return;
+    const int* extent = extents + 2 * image;
+    planes += image * 3 * area;
+    unsigned colours[4] = {};
+    bool varied = false;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+        int x = first % width + at, blue = 0, red = 0;
+        if (x >= extent[0] || y >= extent[1]) continue;
+        if (jpeg.components > 1) {
+            blue = chroma_at(jpeg, planes + area, width, extent, x, y);
+            red = chroma_at(jpeg, planes + 2 * area, width, extent, x, y);
+        }
+        int added[3] = {91881 * red, -22554 * blue - 46802 * red, 116130 * blue};
+#pragma unroll
+        for (int channel = 0; channel < 3; ++channel)
+            colours[at] |= min(max(planes[first + at] + ((added[channel] + 32768) >> 16), 0), 255) << 8 * channel;
+        varied |= colours[at] != colours[0];
+    }
+    if (first < area)
+#pragma unroll
+        for (int word = 0; word < 3; ++word)
+            pixels[(image * area + first) / 4 * 3 + word] =
+                colours[word] >> 8 * word | colours[word + 1] << (24 - 8 * word);
     if (__syncthreads_or(varied) && threadIdx.x == 0) verdicts[image].varied = 1;
 }

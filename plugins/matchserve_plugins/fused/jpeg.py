@@ -1,9 +1,11 @@
-"""Decodes baseline JPEG files to grey, in place.
+"""Decodes baseline JPEG files to grey or RGB, in place.
 
-jpegs     uint8 (images, JPEG_BYTES)       each `Scan.description`, or zeros for an image that is pixels already
-extent    int32 (images, 2)                each image's width and height
-tile      uint8 (images, height, width)    each image's `Scan.data` at first, and then its pixels at the top left
-verdicts  int32 (images, VERDICT_FIELDS)   unless one has `succeeded`, libjpeg must decode that image instead
+jpegs     uint8 (images, JPEG_BYTES)               each `Scan.description`, or zeros for an image that is pixels already
+extent    int32 (images, 2)                        each image's width and height, of which neither is under 5
+tile      uint8 (images, height, width, channels)  each image's `Scan.data` at first, then its pixels at the top left
+verdicts  int32 (images, VERDICT_FIELDS)           unless one has `succeeded`, libjpeg must decode that image instead
+
+In RGB, the rest of a tile is cleared.
 """
 
 import struct
@@ -15,7 +17,7 @@ from matchserve_plugins.fused.operands import Addresses, Sizes, kernel
 
 # These mirror jpeg.cu.
 COUNTS, CODE_BYTES, STEPS = struct.Struct("<4i"), 16 + 256, 64
-JPEG_BYTES = COUNTS.size + STEPS + 6 * CODE_BYTES
+JPEG_BYTES = COUNTS.size + 3 * STEPS + 6 * CODE_BYTES
 THREADS, PIECE_BYTES, VERDICT_FIELDS = 256, 64, 4
 # The decoder reads this far ahead.
 SPARE_BYTES = 16
@@ -70,12 +72,11 @@ def read_scan(encoded: bytes, segments: list[tuple[int, int, int]]) -> Scan | No
         # A lone component has a block to a unit, whatever it declares.
         counts = COUNTS.pack(len(data), len(names), *((across, down) if len(names) > 1 else (1, 1)))
         tables = [codes[name] for choice in header[2:-3:2] for name in (choice >> 4, 16 + choice % 16)]
-        # Chroma's steps are not used, but a file that lacks them is damaged.
-        luma_steps, *_ = (steps[name] for name in frame[3::3])
-        description = b"".join([counts, luma_steps, *tables])
+        unused = bytes(STEPS * (3 - len(names)))
+        description = b"".join([counts, *(steps[name] for name in frame[3::3]), unused, *tables])
     except LookupError:
         return None
-    is_whole = len(description) == COUNTS.size + STEPS + len(tables) * CODE_BYTES
+    is_whole = len(description) == COUNTS.size + 3 * STEPS + len(tables) * CODE_BYTES
     # A first coefficient's symbol is only a size.
     is_sound = not any(table[16:].translate(None, SIZES) for table in tables[::2])
     has_known_names = codes.keys() <= CODE_NAMES
@@ -92,26 +93,34 @@ def succeeded(verdict: Sequence[int]) -> bool:
 
 
 class Decoder:
+    def __init__(self, channels: int = 1) -> None:
+        self._channels = channels
+
     def sizes(self, images: int, height: int, width: int) -> Sizes:
-        capacity = images * height * width
-        return {"unstuffed": capacity, "pieces": capacity, "coefficients": 2 * images * _room(height, width)}
+        capacity = images * height * width * self._channels
+        sizes = {"unstuffed": capacity, "pieces": capacity, "coefficients": 2 * images * self._room(height, width)}
+        return sizes | ({"planes": capacity} if self._channels > 1 else {})
 
     def enqueue(self, at: Addresses, images: int, height: int, width: int, stream: int) -> None:
-        def launch(name: str, each: int, *arguments: int) -> None:
-            grid = -(-capacity // each), images
-            kernel("jpeg.cu", name).launch(grid, stream, at["jpegs"], *arguments, early=name != "unstuff")
+        def launch(name: str, each: int, *arguments: int, planes: int = 1) -> None:
+            """A block takes `each` pixels, or bytes of a file. One that `fits` has no more bytes than that."""
+            grid, one = (-(-height * width // each), images, planes), kernel("jpeg.cu", name, CHANNELS=self._channels)
+            one.launch(grid, stream, at["jpegs"], *arguments, early=name != "unstuff")
 
-        capacity, room = height * width, _room(height, width)
+        capacity, room = height * width * self._channels, self._room(height, width)
         unstuffed, pieces, coefficients, verdicts = at["unstuffed"], at["pieces"], at["coefficients"], at["verdicts"]
+        extent, tile, planes = at["extent"], at["tile"], at["planes" if self._channels > 1 else "tile"]
         kernels.clear(verdicts, 4 * images * VERDICT_FIELDS, stream)
         kernels.clear(coefficients, 2 * images * room, stream)
-        launch("unstuff", 16 * THREADS, at["tile"], unstuffed, verdicts, capacity)
+        launch("unstuff", 16 * THREADS, tile, unstuffed, verdicts, capacity)
         launch("settle", PIECE_BYTES * THREADS // 2, unstuffed, pieces, verdicts, capacity)
-        reading = at["extent"], unstuffed, pieces, coefficients, verdicts, capacity, room
+        reading = extent, unstuffed, pieces, coefficients, verdicts, capacity, room
         launch("read_coefficients", PIECE_BYTES * THREADS, *reading)
-        launch("write_pixels", 8 * THREADS, at["extent"], coefficients, at["tile"], verdicts, height, width, room)
+        writing = extent, coefficients, planes, verdicts, height, width, room
+        launch("write_planes", 8 * THREADS, *writing, planes=self._channels)
+        if self._channels > 1:
+            launch("write_colours", 4 * THREADS, extent, planes, tile, verdicts, height, width)
 
-
-def _room(height: int, width: int) -> int:
-    """Coefficients come in whole units, of up to 16 pixels a side."""
-    return (height + -height % 16) * (width + -width % 16)
+    def _room(self, height: int, width: int) -> int:
+        """Coefficients come in whole units, of up to 16 pixels a side."""
+        return (height + -height % 16) * (width + -width % 16) * self._channels

@@ -78,6 +78,9 @@ class Stream:
         if size:
             _checked(driver.cuMemcpyDtoHAsync(host_address, device_address, size, self._stream))
 
+    def copy(self, target_address: int, source_address: int, size: int) -> None:
+        _checked(driver.cuMemcpyDtoDAsync(target_address, source_address, size, self._stream))
+
     def wait(self) -> None:
         _checked(driver.cuStreamSynchronize(self._stream))
 

@@ -80,6 +80,10 @@ class TensorRtRunner:
         self.stream.wait()
         return {spec.name: session.on_host[spec.name].copy() for spec in self.downloaded}
 
+    def address_of(self, session: Session, name: str) -> int:
+        """Of a tensor on the GPU, which lasts until the next replay."""
+        return self._device.address + session.offsets[name]
+
     def _session(self, lengths: Lengths) -> Session:
         key = frozenset(lengths.items())
         if key not in self._sessions:
@@ -118,7 +122,7 @@ class TensorRtRunner:
 
     def _record(self, session: Session) -> cuda.Recording:
         host, device, split = self._host.address, self._device.address, session.uploaded_bytes
-        at = {name: device + offset for name, offset in session.offsets.items()}
+        at = {name: self.address_of(session, name) for name in session.offsets}
         session.context.set_device_memory(self._scratch.address, self._scratch.size)
         for spec in self._planned.inputs + self._planned.outputs:
             session.context.set_tensor_address(spec.name, at[spec.name])

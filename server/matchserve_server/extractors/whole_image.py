@@ -6,9 +6,9 @@ Any network with these inputs will do:
     extent  int32 (batch, 2)                         width and height of the image
     slots   int32 (count,)                           only its length matters: how many keypoints to return
 
-It gives `keypoints` (batch, count, 2), `scores` (batch, count) and `descriptors` (batch, width, count), by falling
-score. A slot with no keypoint has a score of 0 or less. On a GPU the canvas is one of the manifest's; on a CPU it is
-the image, with its sides rounded up to whole cells.
+It gives `keypoints` (batch, count, 2), `scores` (batch, count) and `descriptors` (batch, width, count), in float32 and
+by falling score. A slot with no keypoint has a score of 0 or less. On a GPU the canvas is one of the manifest's; on a
+CPU it is the image, with its sides rounded up to whole cells.
 """
 
 from collections.abc import Sequence
@@ -42,6 +42,8 @@ class WholeImage:
         self._manifest, self._runner = manifest, runner
         self._canvases = [Canvas(*canvas) for canvas in manifest.canvases]
         self._channels = channels_of(manifest)
+        ranges = manifest.networks["extractor"].ranges
+        self._longest_side = min(ranges["width"][-1], ranges["height"][-1])
 
     def warm_up(self) -> None:
         self._runner.prepare(
@@ -53,7 +55,8 @@ class WholeImage:
         )
 
     def extract(self, images: Sequence[_Job]) -> list[Features]:
-        blank = [is_blank(image) for image, _ in images]
+        # An extractor that decodes files finds the blank ones then.
+        blank = [isinstance(image, np.ndarray) and is_blank(image) for image, _ in images]
         found = iter(
             run_by_shape(
                 [job for job, skipped in zip(images, blank, strict=True) if not skipped],
@@ -63,14 +66,12 @@ class WholeImage:
             )
         )
         return [
-            Features.none(self._manifest.descriptor_width, _size(image)) if skipped else next(found)
+            Features.none(self._manifest.descriptor_width, size_of(image)) if skipped else next(found)
             for (image, _), skipped in zip(images, blank, strict=True)
         ]
 
     def _canvas_for(self, image: Array) -> Canvas:
-        width, height = _size(image)
-        ranges = self._manifest.networks["extractor"].ranges
-        longest = min(ranges["width"][-1], ranges["height"][-1])
+        (width, height), longest = size_of(image), self._longest_side
         if max(width, height) > longest:
             raise BadInput(
                 f"{self._manifest.name} sees an image whole, up to {longest} pixels a side, and this one would be "
@@ -83,18 +84,19 @@ class WholeImage:
 
     def _run(self, canvas: Canvas, slots: int, jobs: list[_Job]) -> list[Features]:
         pixels = np.zeros((len(jobs), canvas.height, canvas.width, self._channels), np.uint8)
-        sizes = [_size(image) for image, _ in jobs]
+        sizes = [size_of(image) for image, _ in jobs]
         for target, (image, _), (width, height) in zip(pixels, jobs, sizes, strict=True):
             target[:height, :width] = np.atleast_3d(image)
         found = self._runner.run(
             {"canvas": pixels, "extent": np.array(sizes, np.int32), "slots": np.zeros(slots, np.int32)}
         )
         every_slot = map(Features, found["keypoints"], found["scores"], found["descriptors"], sizes)
-        return [
-            features[: min(settings.max_keypoints, np.count_nonzero(features.scores > settings.keypoint_threshold))]
-            for features, (_, settings) in zip(every_slot, jobs, strict=True)
-        ]
+        return [best_slots(features, settings) for features, (_, settings) in zip(every_slot, jobs, strict=True)]
 
 
-def _size(image: Array) -> tuple[int, int]:
+def best_slots(features: Features, settings: Settings) -> Features:
+    return features[: min(settings.max_keypoints, np.count_nonzero(features.scores > settings.keypoint_threshold))]
+
+
+def size_of(image: Array) -> tuple[int, int]:
     return image.shape[1], image.shape[0]

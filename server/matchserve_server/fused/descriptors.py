@@ -9,6 +9,9 @@ from matchserve_server.arrays import Array
 from matchserve_server.engines import cuda
 from matchserve_server.fused.arena import Arena, Loan
 
+# Room for what an extractor finds in a full batch of pairs, at 4096 keypoints.
+BATCH_BYTES = 64 << 20
+
 
 class GpuDescriptors:
     """A matrix, or its first columns."""

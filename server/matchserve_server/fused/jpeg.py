@@ -1,4 +1,4 @@
-"""A JPEG file that stands in for its grey pixels, so that the GPU can decode it. libjpeg does if they are read."""
+"""A JPEG file that stands in for its pixels, so that the GPU can decode it. libjpeg does if they are read."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -6,10 +6,14 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from matchserve_plugins.fused.jpeg import Scan, read_scan
+from matchserve_plugins.fused.jpeg import JPEG_BYTES, VERDICT_FIELDS, Scan, read_scan
 from matchserve_server.arrays import Array
 from matchserve_server.images import IDENTITY, View, is_seen_as_stored, load_view
 from matchserve_server.jpeg_header import read_jpeg_header
+from matchserve_server.manifest import TensorSpec
+
+TO_DECODER = TensorSpec("jpegs", "uint8", ["batch", JPEG_BYTES])
+VERDICTS = TensorSpec("verdicts", "int32", ["batch", VERDICT_FIELDS])
 
 
 @dataclass(frozen=True)
@@ -18,17 +22,23 @@ class Undecoded:
     scan: Scan
     encoded: bytes
     label: str
+    colour: bool
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.asarray(load_view(self.encoded, (-1,), self.label).pixels, dtype)
+        return np.asarray(load_view(self.encoded, (-1,), self.label, self.colour).pixels, dtype)
+
+    def place(self, description: Array, tile: Array) -> None:
+        """Into one image's part of the decoder's `jpegs` and `tile`."""
+        description.data[:] = self.scan.description
+        tile.data.cast("B")[: len(self.scan.data)] = self.scan.data
 
 
-def undecoded_view(encoded: bytes, resize: tuple[int, ...], label: str) -> View | None:
+def undecoded_view(encoded: bytes, resize: tuple[int, ...], label: str, colour: bool = False) -> View | None:
     """None unless the kernels take the file, and it needs neither turning nor resizing."""
     header = read_jpeg_header(encoded)
     if not (header and is_seen_as_stored((header.width, header.height), header.orientation, resize)):
         return None
     if not (scan := read_scan(encoded, header.segments)):
         return None
-    pixels = Undecoded((header.height, header.width), scan, encoded, label)
+    pixels = Undecoded((header.height, header.width), scan, encoded, label, colour)
     return View(cast(Array, pixels), (header.width, header.height), IDENTITY)

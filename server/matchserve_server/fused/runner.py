@@ -1,4 +1,4 @@
-"""What the fused extractor and matcher share."""
+"""What the fused extractors and matcher share."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import safetensors.numpy
 from matchserve_plugins import kernels
 from matchserve_server.arrays import Array
 from matchserve_server.engines import compiled, cuda
-from matchserve_server.engines.tensorrt import TensorRtRunner
+from matchserve_server.engines.tensorrt import Lengths, TensorRtRunner
 from matchserve_server.manifest import Manifest, read_intact
 
 
@@ -18,9 +18,9 @@ class FusedRunner(TensorRtRunner):
         cuda.shrink_stacks()
         kernels.store = compiled
         stored = manifest.networks[role].kernels
-        assert stored
         self._held: list[cuda.DeviceMemory] = []
-        self.load(safetensors.numpy.load(read_intact(folder / stored.file, stored.sha256, manifest.rebuild_command)))
+        content = stored and read_intact(folder / stored.file, stored.sha256, manifest.rebuild_command)
+        self.load(safetensors.numpy.load(content) if content else {})
 
     def load(self, weights: dict[str, Array]) -> None:
         raise NotImplementedError
@@ -31,3 +31,7 @@ class FusedRunner(TensorRtRunner):
         self._held.append(cuda.DeviceMemory(array.nbytes))
         self.stream.upload(self._held[-1].address, array.ctypes.data, array.nbytes)
         return self._held[-1].address
+
+
+def image_shape(lengths: Lengths) -> tuple[int, int, int]:
+    return lengths["batch"], lengths["height"], lengths["width"]

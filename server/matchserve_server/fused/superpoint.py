@@ -20,16 +20,13 @@ from matchserve_server.extractors.superpoint import Canvas, SuperPoint, Tile, cu
 from matchserve_server.extractors.tiles import SMALLEST_SIDE
 from matchserve_server.features import Features
 from matchserve_server.fused.arena import Arena
-from matchserve_server.fused.descriptors import GpuDescriptors
-from matchserve_server.fused.jpeg import Undecoded, undecoded_view
-from matchserve_server.fused.runner import FusedRunner
+from matchserve_server.fused.descriptors import BATCH_BYTES, GpuDescriptors
+from matchserve_server.fused.jpeg import TO_DECODER, VERDICTS, Undecoded, undecoded_view
+from matchserve_server.fused.runner import FusedRunner, image_shape
 from matchserve_server.images import View
 from matchserve_server.manifest import Manifest, TensorSpec
 from matchserve_server.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_server.settings import MAX_KEYPOINTS, Settings
-
-# Those of a full batch of pairs at 2048 keypoints.
-DESCRIPTOR_BYTES = 64 << 20
 
 
 class _Runner(FusedRunner):
@@ -43,21 +40,21 @@ class _Runner(FusedRunner):
             *(spec for spec in self.uploaded if spec.name != "slots"),
             TensorSpec("keypoint_threshold", "float32", ["batch"]),
             TensorSpec("max_keypoints", "int32", ["batch"]),
-            TensorSpec("jpegs", "uint8", ["batch", jpeg.JPEG_BYTES]),
+            TO_DECODER,
             TensorSpec("targets", MATRIX, ["batch"]),  # type: ignore[arg-type]
         ]
         self.downloaded = [
             TensorSpec("keypoints", "float32", ["batch", MAX_KEYPOINTS, 2]),
             TensorSpec("scores", "float32", ["batch", MAX_KEYPOINTS]),
             TensorSpec("counts", "int32", ["batch"]),
-            TensorSpec("verdicts", "int32", ["batch", jpeg.VERDICT_FIELDS]),
+            VERDICTS,
         ]
 
     def extra_sizes(self, lengths: Lengths) -> dict[str, int]:
-        return {name: size for part in self._parts for name, size in part.sizes(*_shape(lengths)).items()}
+        return {name: size for part in self._parts for name, size in part.sizes(*image_shape(lengths)).items()}
 
     def enqueue(self, session: Session, at: Mapping[str, int]) -> None:
-        (decoder, stem, keypoints), shape = self._parts, _shape(session.lengths)
+        (decoder, stem, keypoints), shape = self._parts, image_shape(session.lengths)
         decoder.enqueue(at, *shape, self.stream.handle)
         stem.enqueue(at, *shape, self.stream.handle)
         super().enqueue(session, at)
@@ -71,7 +68,7 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
 
     def __init__(self, manifest: Manifest, folder: Path, device: int) -> None:
         super().__init__(manifest, _Runner(manifest, "extractor", folder, device))
-        self._arena = Arena(cuda.DeviceMemory, DESCRIPTOR_BYTES)
+        self._arena = Arena(cuda.DeviceMemory, BATCH_BYTES)
         self._longest_side = max(max(canvas.width, canvas.height) for canvas in self._canvases)
 
     def warm_up(self) -> None:
@@ -105,9 +102,7 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
         for row, tile in enumerate(tiles):
             place(tile, given, row)
             if isinstance(tile.image, Undecoded):
-                description, data = tile.image.scan
-                given["jpegs"][row].data[:] = description
-                given["tile"][row].data.cast("B")[: len(data)] = data
+                tile.image.place(given["jpegs"][row], given["tile"][row])
             else:
                 given["jpegs"][row] = 0
                 given["tile"][row, : tile.y.length, : tile.x.length] = tile.pixels
@@ -135,10 +130,6 @@ class FusedSuperPoint(SuperPoint, DecodingExtractor):
     def _best(self, parts: list[Features], image: Array, settings: Settings) -> Features:
         """The kernels have held each tile to the settings."""
         return parts[0] if len(parts) == 1 else super()._best(parts, image, settings)
-
-
-def _shape(lengths: Lengths) -> tuple[int, int, int]:
-    return lengths["batch"], lengths["height"], lengths["width"]
 
 
 @functools.cache
