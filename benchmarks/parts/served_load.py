@@ -22,8 +22,6 @@ from results import Measure
 SECONDS, POISSON_SECONDS = 3, 6
 # A run is stopped once it has overrun by four times this.
 GPU_REQUEST_TIMEOUT, CPU_REQUEST_TIMEOUT = 2.25, 60
-# Each of these holds megabytes, in perf_analyzer and in gRPC.
-MOST_FEATURES_IN_FLIGHT = 16
 # Each of perf_analyzer's threads steps through the requests by the number of threads, so this is a prime.
 MIXED_REQUESTS, FEWEST_KEYPOINTS = 13, 100
 SHARE_OF_PEAK = 0.7
@@ -70,11 +68,11 @@ class Load:
             with self._part.attempt(Measure.ARRIVALS):
                 if not briefly:
                     self._run(PoissonRun, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
+        # Only through shared memory: else perf_analyzer spends longer on its copies of the inputs than on sending them.
         peak = self._best(Measure.FEATURE_LOAD, self._features, True, concurrencies)
         if not briefly:
             best = [peak.concurrency if peak else concurrencies[0]]
             self._best(Measure.MIXED_LOAD, with_mixed_counts(self._features), True, best)
-            self._best(Measure.FEATURE_LOAD, self._features, False, [min(*concurrencies, MOST_FEATURES_IN_FLIGHT)])
 
     def _best(self, measure: Measure, workload: Workload, shared: bool, concurrencies: list[int]) -> Row | None:
         rows = []
@@ -87,9 +85,6 @@ class Load:
         self, kind: type[Run], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
     ) -> Row:
         timeout = GPU_REQUEST_TIMEOUT if self._part.on_gpu else CPU_REQUEST_TIMEOUT
-        if workload.kind == "features" and not shared:
-            # After each window, perf_analyzer spends seconds on its copies of the inputs.
-            timeout *= 3
         seconds = SECONDS if kind is Run else POISSON_SECONDS
         with contextlib.ExitStack() as stack:
             file = workload.write_input_file(Path(stack.enter_context(tempfile.TemporaryDirectory())))

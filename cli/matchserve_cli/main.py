@@ -4,12 +4,12 @@ import argparse
 import importlib.metadata
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
 from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
+from matchserve_cli.interrupts import unwind_on_signals
 from matchserve_server.errors import BadInput, Failure, for_repository
 from matchserve_server.replacement import recover
 
@@ -40,9 +40,7 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(match.join_resize(sys.argv[1:] if arguments is None else arguments))
-    # Each of these unwinds the command, which stops its server and removes its unfinished files.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.default_int_handler)
+    unwind_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
