@@ -20,7 +20,7 @@ from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, best, ends, scannet_totals, stored_ends, within_homography
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
-from support.running import all_at_once, batches_above_one, matchserve
+from support.running import all_at_once, batches_above_one, matchserve, wait_for_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -50,6 +50,7 @@ def repository(tmp_path_factory, weights):
 
 @pytest.fixture(scope="module")
 def url(repository):
+    wait_for_batches(repository, f"{MODEL}_matcher")
     with running_server(repository, extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
 

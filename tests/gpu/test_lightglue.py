@@ -12,10 +12,11 @@ from PIL import Image
 from matchserve import Client, InputError
 from matchserve_builder.networks import BUCKETS
 from matchserve_server.launch.server import running_server
+from matchserve_server.repository import model_names
 from support import authors
 from support.compare import agreement, best, ends, stored_ends
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
-from support.running import all_at_once, batches_above_one, matchserve
+from support.running import all_at_once, batches_above_one, matchserve, wait_for_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -58,6 +59,8 @@ def url(builds, bucket_cases):
     folder, running = builds
     for result in (build.result() for build in running):
         print(result.stdout, result.stderr)
+    if FP16 in model_names(folder):
+        wait_for_batches(folder, f"{FP16}_matcher")
     with running_server(folder, extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
 

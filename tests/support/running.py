@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tritonclient.grpc as triton
+from google.protobuf import text_format
 
 from matchserve import MatchserveError
 from matchserve_server.launch.endpoints import free_port
@@ -63,6 +64,14 @@ def all_at_once(calls):
 
     with ThreadPoolExecutor(len(calls)) as pool:
         return list(pool.map(outcome, calls))
+
+
+def wait_for_batches(repository, model):
+    """Several fused instances can take requests as fast as they come, so that no batch would form."""
+    path = repository / model / "config.pbtxt"
+    config = text_format.Parse(path.read_text(), triton.model_config_pb2.ModelConfig())
+    config.dynamic_batching.max_queue_delay_microseconds = 100_000
+    path.write_text(text_format.MessageToString(config))
 
 
 def batches_above_one(url, model):
