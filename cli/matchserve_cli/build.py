@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-kernels", action="store_true", help="let TensorRT run all of each network, without our fused kernels"
     )
     parser.add_argument(
-        "--low-memory", action="store_true", help="run one instance of each part, so that the model fits a 4 GB GPU"
+        "--low-memory", action="store_true", help="run one instance of each part, so that SuperGlue fits a 4 GB GPU"
     )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     own_models.add_arguments(parser)
