@@ -101,19 +101,25 @@ def test_the_next_command_undoes_a_killed_build(sift_repository):
 
 
 def test_builds_and_a_reader_at_once_never_meet(old):
-    def builder(text):
-        for _ in range(5):
-            replace_folders(old, faults.OLD, partial(faults.write, models=faults.OLD, text=text))
+    def build(text):
+        replace_folders(old, faults.OLD, partial(faults.write, models=faults.OLD, text=text))
 
+    def read():
+        with whole_models(old) as models:
+            texts = [text for texts in contents(models).values() for text in texts]
+        assert texts == texts[:1] * 6
+        return texts[0]
+
+    # The lock is not fair. In rounds, the reader meets new builds however long it has had to wait.
     with ThreadPoolExecutor() as pool:
-        builds, seen = [pool.submit(builder, text) for text in "abc"], []
-        while not all(one.done() for one in builds):
-            with whole_models(old) as models:
-                seen.append([text for texts in contents(models).values() for text in texts])
-            time.sleep(0.001)
-    assert [one.result() for one in builds] == [None] * 3
-    assert all(texts == texts[:1] * 6 for texts in seen)
-    assert len({texts[0] for texts in seen}) > 1
+        for turn in range(10):
+            texts = [f"{builder}{turn}" for builder in "abc"]
+            builds = [pool.submit(build, text) for text in texts]
+            while not all(one.done() for one in builds):
+                read()
+                time.sleep(0.001)
+            assert [one.result() for one in builds] == [None] * 3
+            assert read() in texts
 
 
 def test_a_name_taken_while_a_build_ran_stays_with_its_first_owner(tmp_path):
