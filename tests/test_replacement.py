@@ -101,7 +101,7 @@ def test_the_next_command_undoes_a_killed_build(sift_repository):
 
 
 def test_builds_and_a_reader_at_once_never_meet(old):
-    def build(text):
+    def builder(text):
         replace_folders(old, faults.OLD, partial(faults.write, models=faults.OLD, text=text))
 
     def read():
@@ -113,8 +113,8 @@ def test_builds_and_a_reader_at_once_never_meet(old):
     # The lock is not fair. In rounds, the reader meets new builds however long it has had to wait.
     with ThreadPoolExecutor() as pool:
         for turn in range(10):
-            texts = [f"{builder}{turn}" for builder in "abc"]
-            builds = [pool.submit(build, text) for text in texts]
+            texts = [f"{letter}{turn}" for letter in "abc"]
+            builds = [pool.submit(builder, text) for text in texts]
             while not all(one.done() for one in builds):
                 read()
                 time.sleep(0.001)
