@@ -17,9 +17,9 @@ from PIL import Image
 import targets
 from cases import CASES, MAIN, Case
 from matchserve_builder.reference import sample_photos
-from matchserve_server.engines.gpu import gpu_name
-from matchserve_server.manifest import ONNX_RUNTIME, Manifest
-from matchserve_server.repository import model_names, version_folder
+from matchserve_runtime.engines.gpu import gpu_name
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
+from matchserve_runtime.store.repository import model_names, version_folder
 from part import matched_ends
 from results import HEADER, TOLERANCE, Measure, Result
 from turns import PartProcess

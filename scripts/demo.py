@@ -9,7 +9,7 @@ from matchserve_builder.reference import sample_photos
 from matchserve_builder.weights.hub import HubUnavailable
 from matchserve_cli.common import user_path
 from matchserve_cli.main import main as matchserve
-from matchserve_server.repository import model_names
+from matchserve_runtime.store.repository import model_names
 
 LEARNED, FALLBACK = "superglue-outdoor", "sift"
 OUT = Path("out")

@@ -21,7 +21,7 @@ from matchserve_cli import bench
 from matchserve_cli.load import executable, shared_memory, workloads
 from matchserve_cli.load.analyzer import Run
 from matchserve_cli.main import parser
-from matchserve_server.errors import BadInput, Failure
+from matchserve_runtime.errors import BadInput, Failure
 from matchserve_server.launch.server import running_server
 from support.running import matchserve
 

@@ -14,13 +14,13 @@ from matchserve_builder.graphs import lightglue, matching, peaks, superpoint
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.presets import PRESETS, Preset
-from matchserve_server import check
-from matchserve_server.engines import requirements, tensorrt_library
-from matchserve_server.errors import BadInput, Failure
+from matchserve_runtime import check
+from matchserve_runtime.engines import requirements, tensorrt_library
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.server import running_server
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
-from matchserve_server.settings import Settings
 from support import authors
 from support.in_process import matchserve_here
 from support.running import committed_repository, snapshot

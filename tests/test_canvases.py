@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from matchserve_builder import networks
 from matchserve_builder.graphs.superpoint import superpoint_graph
 from matchserve_builder.weights.files import read_tensors
-from matchserve_server.engines.onnx_runtime import OnnxRunner
-from matchserve_server.extractors.superpoint import SuperPoint
-from matchserve_server.extractors.tiles import BORDER, CELL, MARGIN, spans
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
+from matchserve_runtime.engines.onnx_runtime import OnnxRunner
+from matchserve_runtime.extractors.superpoint import SuperPoint
+from matchserve_runtime.extractors.tiles import BORDER, CELL, MARGIN, spans
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from support import authors
 from support.compare import assert_same_features
 

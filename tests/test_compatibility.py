@@ -13,8 +13,8 @@ import pytest
 from matchserve import Client
 from matchserve_builder.build import build
 from matchserve_builder.convert.original import open_session
+from matchserve_runtime.store.stored import read_description, stored_folders
 from matchserve_server.launch.server import running_server
-from matchserve_server.stored import read_description, stored_folders
 from support import graphs
 from support.counting import requests_to
 from support.in_process import matchserve_here

@@ -10,8 +10,8 @@ import pytest
 
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.convert.profiles import find_profile
-from matchserve_server import loading
-from matchserve_server.errors import BadInput, Failure
+from matchserve_runtime import loading
+from matchserve_runtime.errors import BadInput, Failure
 from support import graphs
 from support.graphs import model_of, saved
 from support.running import matchserve, snapshot

@@ -11,9 +11,9 @@ import pytest
 import tritonclient.grpc as triton
 
 from matchserve import InputError
-from matchserve_server import samples
-from matchserve_server.conversion import Conversion
-from matchserve_server.errors import Failure
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store import samples
+from matchserve_runtime.store.conversion import Conversion
 from matchserve_server.launch.server import running_server
 from support import graphs
 from support.running import ROOT, all_at_once, matchserve

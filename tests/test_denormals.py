@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from matchserve_server.engines.onnx_runtime import Session
+from matchserve_runtime.engines.onnx_runtime import Session
 from support import graphs
 
 TINY = np.float32([1e-40])

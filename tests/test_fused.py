@@ -14,12 +14,12 @@ from matchserve_builder import build as building
 from matchserve_builder import fusing, layout
 from matchserve_plugins.fused.operands import kernel
 from matchserve_plugins.kernels import compile_source
-from matchserve_server.engines import compiled, requirements
-from matchserve_server.errors import Failure
-from matchserve_server.fused.arena import Arena
-from matchserve_server.fused.jpeg import undecoded_view
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import Role, version_folder
+from matchserve_runtime.engines import compiled, requirements
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.fused.arena import Arena
+from matchserve_runtime.fused.jpeg import undecoded_view
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_server.steps.base import Request
 from matchserve_server.steps.from_features import PadStep
 

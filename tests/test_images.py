@@ -19,10 +19,10 @@ from tritonclient.utils import InferenceServerException
 from matchserve import Features, InputError, images
 from matchserve.results import View
 from matchserve_builder.presets import PRESETS
-from matchserve_server.errors import BadInput
-from matchserve_server.extractors.sift import RootSift
-from matchserve_server.images import load_view, make_view
-from matchserve_server.jpeg_header import read_jpeg_header
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.extractors.sift import RootSift
+from matchserve_runtime.imaging.images import load_view, make_view
+from matchserve_runtime.imaging.jpeg_header import read_jpeg_header
 from support.compare import assert_same_features, rescaled
 from support.plain import file_tensor, inputs_of
 

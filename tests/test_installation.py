@@ -66,6 +66,7 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
         "matchserve_builder",
         "matchserve_cli",
         "matchserve_plugins",
+        "matchserve_runtime",
         "matchserve_server",
     }
     kernels = {str(path.relative_to(ROOT / "plugins")) for path in ROOT.glob("plugins/matchserve_plugins/**/*.cu")}

@@ -12,11 +12,11 @@ from matchserve import InputError
 from matchserve_builder import networks
 from matchserve_builder.build import build
 from matchserve_builder.presets import PRESETS
-from matchserve_server.engines.onnx_runtime import OnnxRunner
-from matchserve_server.extractors.whole_image import WholeImage
+from matchserve_runtime.engines.onnx_runtime import OnnxRunner
+from matchserve_runtime.extractors.whole_image import WholeImage
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.server import running_server
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, assert_same_features, best, ends, ends_of, stored_ends
 from support.running import all_at_once, batches_above_one, linked_copy

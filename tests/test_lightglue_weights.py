@@ -12,7 +12,7 @@ import torch
 
 from matchserve_builder.presets import PRESETS
 from matchserve_builder.weights.files import tensors_digest
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 from support import authors
 from support.running import linked_copy, matchserve
 from support.seeded import seeded_lightglue

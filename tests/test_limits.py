@@ -17,16 +17,16 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from matchserve import InputError, images
-from matchserve_server import memory
-from matchserve_server.errors import BadInput
-from matchserve_server.launch.server import running_server
-from matchserve_server.settings import (
+from matchserve_runtime import memory
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.settings import (
     MAX_IMAGE_BYTES,
     MAX_KEYPOINTS,
     MAX_PARAMETER_LENGTH,
     MAX_PIXELS,
     MAX_QUEUE_LENGTH,
 )
+from matchserve_server.launch.server import running_server
 from support.plain import descendants, file_tensor, inputs_of
 from support.running import ROOT
 from test_images import encoded

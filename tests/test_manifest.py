@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matchserve_server import conversion, manifest
-from matchserve_server.conversion import Conversion
-from matchserve_server.errors import Failure
-from matchserve_server.manifest import Manifest
-from matchserve_server.settings import Settings
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store import conversion, manifest
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import Manifest
 
 MODULES = {Manifest: manifest, Conversion: conversion}
 TEXT = st.text('a1 "\\\n/é😀', min_size=1, max_size=5)

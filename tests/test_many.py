@@ -16,7 +16,7 @@ import pytest
 from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, batches
 from matchserve.connection import Connection, Deadline, NotCached
 from matchserve.wire import Joined
-from matchserve_server.feature_cache import SIZE_VARIABLE
+from matchserve_runtime.feature_cache import SIZE_VARIABLE
 from matchserve_server.launch.endpoints import free_port
 from matchserve_server.launch.server import running_server
 from support.compare import best, brute_force_ratio_test

@@ -10,12 +10,12 @@ from matchserve_builder.own import photos as sample
 from matchserve_builder.own.build import build_own
 from matchserve_builder.own.matchers import UsersMatcher
 from matchserve_builder.own.source import Source
-from matchserve_server import loading
-from matchserve_server.errors import BadInput
-from matchserve_server.extractors.sift import RootSift
-from matchserve_server.padding import Pair
-from matchserve_server.repository import Role, version_folder
-from matchserve_server.settings import Settings
+from matchserve_runtime import loading
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.extractors.sift import RootSift
+from matchserve_runtime.padding import Pair
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.repository import Role, version_folder
 from support import authors, exports
 from support.running import matchserve, snapshot
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from matchserve_server import padding
-from matchserve_server.features import Features
+from matchserve_runtime import padding
+from matchserve_runtime.features import Features
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=6), st.integers(0, 2**32 - 1))

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from matchserve import Features
 from matchserve_builder.networks import BUCKETS
-from matchserve_server import padding
-from matchserve_server.batching import run_by_shape
-from matchserve_server.features import Features as ServerFeatures
-from matchserve_server.matcher import CPU_BATCH_KEYPOINTS
+from matchserve_runtime import padding
+from matchserve_runtime.batching import run_by_shape
+from matchserve_runtime.features import Features as ServerFeatures
+from matchserve_runtime.matcher import CPU_BATCH_KEYPOINTS
 from support import authors
 from support.compare import best, brute_force_ratio_test
 from support.running import all_at_once, batches_above_one

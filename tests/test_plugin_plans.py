@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from matchserve_plugins import PluginError, register
-from matchserve_server.conversion import Conversion
-from matchserve_server.engines import tensorrt_library
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.store.conversion import Conversion
 from support import graphs
 from support.running import ROOT, installed_apart, matchserve
 

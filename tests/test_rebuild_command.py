@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from matchserve_cli.main import parser
-from matchserve_server.errors import Failure
-from matchserve_server.manifest import FILE_NAME, FORMAT_VERSION, Manifest
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.manifest import FILE_NAME, FORMAT_VERSION, Manifest
 from support.running import ROOT
 
 FOLDER = ROOT / "model_repository/sift/1"

@@ -16,7 +16,7 @@ from matchserve import Client
 from matchserve_builder.build import build
 from matchserve_builder.graphs.matching import PaddedPair
 from matchserve_builder.presets import PRESETS
-from matchserve_server.replacement import replace_folders
+from matchserve_runtime.store.replacement import replace_folders
 from support.in_process import matchserve_here
 from support.serving import serving
 

@@ -12,8 +12,8 @@ import pytest
 from matchserve_builder import layout
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_server.errors import BadInput
-from matchserve_server.replacement import recover, replace_folders, whole_models
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.replacement import recover, replace_folders, whole_models
 from support import faults, graphs
 from support.in_process import matchserve_here
 from support.running import snapshot

@@ -11,8 +11,8 @@ from matchserve_plugins import ScatterError
 from matchserve_plugins.kernels import compile_source
 from matchserve_plugins.operators import REDUCTIONS, VALUE_TYPES
 from matchserve_plugins.scatter import SOURCE, DeviceTensor, Scatter
-from matchserve_server.engines import cpu_stages
-from matchserve_server.errors import BadInput
+from matchserve_runtime.engines import cpu_stages
+from matchserve_runtime.errors import BadInput
 from support import scatters
 from support.scatters import KINDS, Case, one_at_a_time, out_of_range, random_case
 

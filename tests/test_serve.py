@@ -21,8 +21,8 @@ from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
 from matchserve.connection import Connection, Deadline
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.feature_cache import CPU_MEGABYTES
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.feature_cache import CPU_MEGABYTES
 from matchserve_server.launch import executable, server
 from matchserve_server.launch.endpoints import Tls
 from matchserve_server.launch.server import running_server

@@ -19,10 +19,10 @@ from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.own.build import build_own
 from matchserve_cli.main import main
-from matchserve_server.engines import tensorrt_library
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.settings import MAX_QUEUE_LENGTH
 from matchserve_server.launch import servable
 from matchserve_server.launch.server import running_server
-from matchserve_server.settings import MAX_QUEUE_LENGTH
 from support import graphs
 from support.running import all_at_once, snapshot
 

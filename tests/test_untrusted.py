@@ -22,7 +22,7 @@ from matchserve_builder.own.build import build_own
 from matchserve_builder.presets import PRESETS
 from matchserve_builder.weights.files import read_tensors
 from matchserve_builder.weights.pth import LEGACY_MAGIC
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 from support import graphs
 
 NEGATE = "negate (float[2] x) => (float[2] y) { y = Neg(x) }"

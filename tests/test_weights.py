@@ -15,10 +15,10 @@ from hub_snapshot import transformers_superglue
 from matchserve_builder.build import build
 from matchserve_builder.presets import PRESETS
 from matchserve_builder.weights.files import read_tensors
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.endpoints import free_port
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, ends_of
 from support.running import matchserve

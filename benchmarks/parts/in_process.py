@@ -10,14 +10,14 @@ from typing import Any
 
 from cases import COUNTS, FEATURE_ARRAYS, MAIN, Case
 from gpu_memory import used_gigabytes
-from matchserve_server import loading
-from matchserve_server.extractors import DecodingExtractor
-from matchserve_server.extractors.table import takes_colour
-from matchserve_server.features import Features
-from matchserve_server.images import load_view
-from matchserve_server.manifest import Manifest
-from matchserve_server.padding import Pair
-from matchserve_server.repository import version_folder
+from matchserve_runtime import loading
+from matchserve_runtime.extractors import DecodingExtractor
+from matchserve_runtime.extractors.table import takes_colour
+from matchserve_runtime.features import Features
+from matchserve_runtime.imaging.images import load_view
+from matchserve_runtime.padding import Pair
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from part import Part, matched_ends
 from results import Measure
 

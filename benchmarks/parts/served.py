@@ -10,8 +10,8 @@ from functools import partial
 from cases import FEATURE_ARRAYS, MAIN
 from gpu_memory import used_gigabytes
 from matchserve import Client, Features
+from matchserve_runtime.store.repository import Role
 from matchserve_server.launch.server import running_server
-from matchserve_server.repository import Role
 from part import Part
 from parts.served_load import Load, ends
 from results import Measure

@@ -15,9 +15,9 @@ import torch
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from cases import MAIN
-from matchserve_server.engines.tensorrt_library import MODULES
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
+from matchserve_runtime.engines.tensorrt_library import MODULES
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from part import Part
 from parts.peer_matcher import Tensors, device_inputs, input_shapes, time_matcher
 from support import exports

@@ -9,11 +9,11 @@ from matchserve_builder import layout, stock
 from matchserve_builder.configs import config_text
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import build_plan
-from matchserve_server import check, loading
-from matchserve_server.errors import BadInput
-from matchserve_server.files import digest, require_writable
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import roles_of
+from matchserve_runtime import check, loading
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import roles_of
 
 Report = Callable[[str], object]
 

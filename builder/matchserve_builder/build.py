@@ -9,9 +9,9 @@ from matchserve_builder.engine_choice import Engine
 from matchserve_builder.presets import PRESETS, Preset, Weights, find_preset
 from matchserve_builder.reference import compute_reference
 from matchserve_builder.weights.files import tensors_digest
-from matchserve_server.errors import BadInput
-from matchserve_server.manifest import PYTHON_BACKEND, Manifest
-from matchserve_server.repository import require_folder
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
+from matchserve_runtime.store.repository import require_folder
 
 
 def build(

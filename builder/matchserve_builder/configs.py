@@ -9,9 +9,9 @@ from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from matchserve_builder import stock
-from matchserve_server.manifest import ONNX_RUNTIME, Manifest, TensorSpec
-from matchserve_server.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role
-from matchserve_server.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, TensorSpec
+from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role
 
 MAX_BATCH_SIZE = 16
 # Larger batches of images gain little, and lengthen the tail of the latencies, since all wait for the last.

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from matchserve_server.engines import tensorrt_library
-from matchserve_server.engines.gpu import gpu_name
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.engines.gpu import gpu_name
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import safetensors.numpy
 
 from matchserve_builder import networks
 from matchserve_builder.graphs.fused import Fused
-from matchserve_server.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
-from matchserve_server.files import digest
-from matchserve_server.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Kernels, Manifest, Network
+from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
+from matchserve_runtime.files import digest
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Kernels, Manifest, Network
 
 # No tensor of the full size is stored, so a small canvas can take a batch that fills a GPU.
 CANVASES = [[640, 480, 8], *networks.CANVASES[1:]]

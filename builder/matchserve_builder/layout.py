@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matchserve_builder.configs import config_text, networks_of, runs_python
-from matchserve_server import check, conversion, replacement
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
-from matchserve_server.repository import RESERVED_SUFFIXES, ROLE_PARAMETER, Role, roles_of, version_folder
-from matchserve_server.stored import stored_folders
+from matchserve_runtime import check
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.store import conversion, replacement
+from matchserve_runtime.store.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
+from matchserve_runtime.store.repository import RESERVED_SUFFIXES, ROLE_PARAMETER, Role, roles_of, version_folder
+from matchserve_runtime.store.stored import stored_folders
 
 CONFIG = "config.pbtxt"
 MODEL_PY = 'from matchserve_server.triton_model import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'

@@ -2,10 +2,10 @@
 
 import onnx
 
-from matchserve_server.extractors.tiles import SMALLEST_SIDE
-from matchserve_server.files import digest
-from matchserve_server.manifest import Network, TensorSpec
-from matchserve_server.settings import MAX_KEYPOINTS
+from matchserve_runtime.extractors.tiles import SMALLEST_SIDE
+from matchserve_runtime.files import digest
+from matchserve_runtime.settings import MAX_KEYPOINTS
+from matchserve_runtime.store.manifest import Network, TensorSpec
 
 BUCKETS = [256, 512, 1024, 2048, MAX_KEYPOINTS]
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from matchserve_server.engines import tensorrt_library
-from matchserve_server.manifest import ONNX_RUNTIME, Network
-from matchserve_server.program import Range
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Network
+from matchserve_runtime.store.program import Range
 
 
 class ParserError(NamedTuple):

@@ -1,7 +1,7 @@
 """The models that `matchserve build` knows by name."""
 
 from matchserve_builder.families import Graphs, Preset, Weights, lightglue, sift, superglue
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 __all__ = ["PRESETS", "Graphs", "Preset", "Weights", "find_preset"]
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from matchserve_builder import networks
 from matchserve_builder.presets import Graphs
-from matchserve_server import check
-from matchserve_server.arrays import Array
-from matchserve_server.engines.onnx_runtime import OnnxRunner
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.extractors.table import DETECTORS, takes_colour
-from matchserve_server.images import load_view
-from matchserve_server.manifest import ONNX_RUNTIME, Manifest
-from matchserve_server.matcher import Matcher
+from matchserve_runtime import check
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.engines.onnx_runtime import OnnxRunner
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.extractors.table import DETECTORS, takes_colour
+from matchserve_runtime.imaging.images import load_view
+from matchserve_runtime.matcher import Matcher
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 
 # Agreeing on fewer matches than this would show little.
 FEWEST_MATCHES = 50

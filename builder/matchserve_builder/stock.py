@@ -7,12 +7,12 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_builder.engine_choice import Engine, choose_engine
-from matchserve_server.engines import tensorrt_library
-from matchserve_server.engines.gpu import gpu_name
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.manifest import PYTHON_BACKEND, STOCK_BACKEND, TENSORRT, TENSORRT_RTX, Manifest
-from matchserve_server.repository import Role
-from matchserve_server.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.engines.gpu import gpu_name
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, STOCK_BACKEND, TENSORRT, TENSORRT_RTX, Manifest
+from matchserve_runtime.store.repository import Role
 
 PLATFORM = "tensorrt_plan"
 PLAN_FILE = "model.plan"

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from matchserve_cli import serving
 from matchserve_cli.common import say, user_path
-from matchserve_server.errors import BadInput
-from matchserve_server.files import require_writable
-from matchserve_server.repository import Role
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import require_writable
+from matchserve_runtime.store.repository import Role
 
 if TYPE_CHECKING:
     from matchserve_cli.load.shared_memory import SharedMemory

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 DEFAULT_PRESET = "sift"
 DEFAULT_REPOSITORY = Path("model_repository")

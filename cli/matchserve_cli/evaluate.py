@@ -5,7 +5,7 @@ import json
 
 from matchserve_cli import serving
 from matchserve_cli.common import count, require_none_skipped, user_path
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
-from matchserve_server.errors import BadInput, Failure, for_repository
-from matchserve_server.replacement import recover
+from matchserve_runtime.errors import BadInput, Failure, for_repository
+from matchserve_runtime.store.replacement import recover
 
 COMMANDS = {
     "build": build,

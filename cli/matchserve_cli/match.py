@@ -9,9 +9,9 @@ from pathlib import Path
 
 from matchserve_cli import own_models, serving
 from matchserve_cli.common import user_path
-from matchserve_server.errors import BadInput
-from matchserve_server.files import require_writable
-from matchserve_server.repository import Role
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import require_writable
+from matchserve_runtime.store.repository import Role
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

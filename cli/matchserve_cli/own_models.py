@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from matchserve_cli.common import say, user_path
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from matchserve_cli import serving
 from matchserve_cli.common import count, require_none_skipped, say, user_path
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 if TYPE_CHECKING:
     from matchserve.photo_sets.formats import Format

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from matchserve_cli.common import DEFAULT_REPOSITORY, add_repository_option, build_default_model, say, user_path
-from matchserve_server.errors import BadInput, for_repository
+from matchserve_runtime.errors import BadInput, for_repository
 
 if TYPE_CHECKING:
     from matchserve_server.launch.endpoints import Tls
@@ -53,11 +53,11 @@ def _tls(options: argparse.Namespace) -> "Tls | None":
 
 
 def run(options: argparse.Namespace) -> None:
+    from matchserve_runtime.store.stored import read_description, stored_folders
     from matchserve_server.launch.endpoints import Endpoints
     from matchserve_server.launch.executable import find_tritonserver
     from matchserve_server.launch.reloading import reloading_server
     from matchserve_server.launch.server import HARMLESS, running_server
-    from matchserve_server.stored import read_description, stored_folders
 
     repository = options.repository
     endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port, _tls(options))

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, build_default_model, say, user_path
-from matchserve_server.errors import BadInput
-from matchserve_server.repository import Role, model_names, version_folder
-from matchserve_server.settings import Settings
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.repository import Role, model_names, version_folder
 
 SETTINGS = ("resize", "max_keypoints", "keypoint_threshold", "match_threshold")
 HEADERS_VARIABLE = "MATCHSERVE_HEADERS"
@@ -122,8 +122,8 @@ def server_for(
     if options.url is not None:
         yield options.url, options.model
         return
+    from matchserve_runtime.store.manifest import Manifest
     from matchserve_server.launch.server import running_server
-    from matchserve_server.manifest import Manifest
 
     model = model or _choose_model(options.repository, options.model)
     manifest = Manifest.read(version_folder(options.repository, model))

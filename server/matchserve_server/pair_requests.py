@@ -5,13 +5,13 @@ import struct
 
 import numpy as np
 
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
-from matchserve_server.feature_cache import FeatureCache, NotCached
-from matchserve_server.features import Features
-from matchserve_server.manifest import Manifest
-from matchserve_server.padding import Pair
-from matchserve_server.settings import MATCHING
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.feature_cache import FeatureCache, NotCached
+from matchserve_runtime.features import Features
+from matchserve_runtime.padding import Pair
+from matchserve_runtime.settings import MATCHING
+from matchserve_runtime.store.manifest import Manifest
 from matchserve_server.steps.base import Request
 
 FEATURE_TENSORS = ("keypoints", "scores", "descriptors", "image_size")

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as backend
 
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.feature_cache import NotCached
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.feature_cache import NotCached
+from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
-from matchserve_server.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.steps.base import Request, Step
 from matchserve_server.steps.converted import ConvertedStep
 from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from matchserve_plugins.fused import jpeg
-from matchserve_server.fused.jpeg import undecoded_view
-from matchserve_server.images import load_view
+from matchserve_runtime.fused.jpeg import undecoded_view
+from matchserve_runtime.imaging.images import load_view
 from support.gpu import Gpu
 
 pytestmark = pytest.mark.gpu

@@ -19,8 +19,8 @@ from matchserve_plugins.fused.operands import MATRIX
 from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.stem import Stem
 from matchserve_plugins.fused.transformer import Transformer
-from matchserve_server.engines.onnx_runtime import Session
-from matchserve_server.padding import Pair, pad_all
+from matchserve_runtime.engines.onnx_runtime import Session
+from matchserve_runtime.padding import Pair, pad_all
 from support import authors
 from support.compare import best
 from support.gpu import Gpu

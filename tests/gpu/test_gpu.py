@@ -12,11 +12,11 @@ import pytest
 
 from matchserve import Client, InputError
 from matchserve_builder.networks import BUCKETS, CANVASES
-from matchserve_server.check import Reference
-from matchserve_server.errors import Failure
+from matchserve_runtime.check import Reference
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.server import running_server
-from matchserve_server.manifest import Manifest
-from matchserve_server.repository import version_folder
 from support import authors
 from support.compare import agreement, best, ends, scannet_totals, stored_ends, within_homography
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does

@@ -11,8 +11,8 @@ from PIL import Image
 
 from matchserve import Client, InputError
 from matchserve_builder.networks import BUCKETS
+from matchserve_runtime.store.repository import model_names
 from matchserve_server.launch.server import running_server
-from matchserve_server.repository import model_names
 from support import authors
 from support.compare import agreement, best, ends, stored_ends
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does

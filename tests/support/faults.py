@@ -13,7 +13,7 @@ import signal
 import sys
 from pathlib import Path
 
-from matchserve_server import replacement
+from matchserve_runtime.store import replacement
 
 OLD, NEW = ("kept", "replaced", "removed"), ("replaced", "added")
 OPERATIONS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")

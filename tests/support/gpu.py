@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from matchserve_server.engines import cuda
+from matchserve_runtime.engines import cuda
 
 
 class Gpu:

@@ -103,7 +103,7 @@ class OnGpu:
 
     def __init__(self):
         from matchserve_plugins.plugin import plugin_class
-        from matchserve_server.engines import cuda, tensorrt_library
+        from matchserve_runtime.engines import cuda, tensorrt_library
 
         cuda.use_device(0)
         self.cuda, self.stream = cuda, cuda.Stream()

@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from matchserve_server.feature_cache import SIZE_VARIABLE
+from matchserve_runtime.feature_cache import SIZE_VARIABLE
 from matchserve_server.launch.server import running_server
 from support import soak_clients
 from support.plain import descendants

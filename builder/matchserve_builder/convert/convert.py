@@ -17,15 +17,15 @@ from matchserve_builder.convert.profiles import Profile, find_profile, has_end, 
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.convert.triton_config import config_files
-from matchserve_server import conversion, samples
-from matchserve_server.arrays import Tensors
-from matchserve_server.conversion import Conversion
-from matchserve_server.engines.program import ProgramRunner
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.files import digest, require_writable
-from matchserve_server.manifest import ONNX_RUNTIME, PYTHON_BACKEND, read_intact
-from matchserve_server.repository import VERSION, require_folder, version_folder
-from matchserve_server.samples import Sample, errors_on
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.engines.program import ProgramRunner
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.store import conversion, samples
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, read_intact
+from matchserve_runtime.store.repository import VERSION, require_folder, version_folder
+from matchserve_runtime.store.samples import Sample, errors_on
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 # The server repeats the check at every load, on the first sample and on the others up to this size.

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from matchserve_server.arrays import Array
+from matchserve_runtime.arrays import Array
 
 # These read a tensor's shape, and none of its values.
 SHAPE_READERS = ("Shape", "Size")

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 
 from matchserve_builder.convert.reading import spec_of
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
-from matchserve_server.manifest import TensorSpec
-from matchserve_server.program import Range
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import TensorSpec
+from matchserve_runtime.store.program import Range
 
 MAX_ELEMENTS = 2**31
 

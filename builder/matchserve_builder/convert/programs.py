@@ -20,13 +20,13 @@ from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import ParsedGraph
 from matchserve_plugins import register, takes_plugins
 from matchserve_plugins.operators import OPERATORS, VALUE_TYPES
-from matchserve_server.arrays import Tensors
-from matchserve_server.engines import tensorrt_library
-from matchserve_server.errors import BadInput
-from matchserve_server.files import digest
-from matchserve_server.manifest import TensorSpec
-from matchserve_server.program import Program, Range, Stage
-from matchserve_server.samples import Sample
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import digest
+from matchserve_runtime.store.manifest import TensorSpec
+from matchserve_runtime.store.program import Program, Range, Stage
+from matchserve_runtime.store.samples import Sample
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from matchserve_server.errors import BadInput
-from matchserve_server.manifest import TensorSpec
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import TensorSpec
 
 LFS_POINTER = b"version https://git-lfs"
 # An ONNX file starts with its format version, as protobuf field 1.

@@ -9,8 +9,8 @@ import onnx
 from matchserve_builder.convert.flow import Flow, all_nodes, attributes_of, label, subgraphs, with_outputs
 from matchserve_builder.convert.original import open_session
 from matchserve_plugins.operators import OPERATORS
-from matchserve_server.arrays import Array, Tensors
-from matchserve_server.errors import BadInput
+from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.errors import BadInput
 
 MODES = ("auto", "plugin", "native")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from matchserve_builder import stock
-from matchserve_server.arrays import Tensors
-from matchserve_server.manifest import PYTHON_BACKEND, STOCK_BACKEND
-from matchserve_server.program import Program
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, STOCK_BACKEND
+from matchserve_runtime.store.program import Program
 
 # Those that both the backend and NumPy have.
 TYPES = ("bool", "float16", "float32", "int8", "int32", "int64", "uint8")

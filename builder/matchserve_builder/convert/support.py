@@ -8,9 +8,9 @@ from matchserve_builder.convert.flow import all_nodes, inputs_of, with_graph
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import ParsedGraph
 from matchserve_plugins.operators import OPERATORS
-from matchserve_server.engines import onnx_runtime
-from matchserve_server.errors import BadInput
-from matchserve_server.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
+from matchserve_runtime.engines import onnx_runtime
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
 
 UNKNOWN, UNCHECKABLE = "not a standard operator", "its result is random, and cannot be checked"
 RANDOM = ("Random", "Bernoulli", "Multinomial")

@@ -7,11 +7,11 @@ from tritonclient.utils import np_to_triton_dtype
 
 from matchserve_builder.convert import stock_plan
 from matchserve_builder.layout import CONFIG
-from matchserve_server.arrays import Tensors
-from matchserve_server.conversion import Conversion
-from matchserve_server.manifest import ONNX_RUNTIME, STOCK_BACKEND
-from matchserve_server.repository import CONVERTED, ROLE_PARAMETER
-from matchserve_server.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND
+from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER
 
 
 def config_files(conversion: Conversion, sample: Tensors) -> dict[str, bytes]:

@@ -8,8 +8,8 @@ import onnx
 
 from matchserve_builder import networks
 from matchserve_builder.graphs.fused import Fused
-from matchserve_server.arrays import Tensors
-from matchserve_server.settings import Settings
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.settings import Settings
 
 # Both by network: "matcher", and "extractor" unless the detector needs none.
 Weights = dict[str, Tensors]

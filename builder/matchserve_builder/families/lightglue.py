@@ -9,8 +9,8 @@ from matchserve_builder.weights import disk as disk_weights
 from matchserve_builder.weights import files, hub
 from matchserve_builder.weights import superpoint as superpoint_weights
 from matchserve_builder.weights.lightglue import read_lightglue, read_snapshot
-from matchserve_server.extractors import whole_image
-from matchserve_server.settings import Settings
+from matchserve_runtime.extractors import whole_image
+from matchserve_runtime.settings import Settings
 
 # kornia keeps copies of the authors' own files on the hub.
 DISK_FILE = hub.HubFile(

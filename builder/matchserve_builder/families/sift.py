@@ -2,8 +2,8 @@
 
 from matchserve_builder.families import Preset
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_server.extractors.sift import DESCRIPTOR_WIDTH
-from matchserve_server.settings import Settings
+from matchserve_runtime.extractors.sift import DESCRIPTOR_WIDTH
+from matchserve_runtime.settings import Settings
 
 SIFT = Preset(
     licence="No weights, and no limits on use.",

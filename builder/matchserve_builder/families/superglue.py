@@ -7,7 +7,7 @@ from matchserve_builder.graphs import superglue, superpoint
 from matchserve_builder.weights.hub import HubModel
 from matchserve_builder.weights.superglue import load_superglue
 from matchserve_builder.weights.superpoint import PUBLISHED_DIGEST, TERMS
-from matchserve_server.settings import Settings
+from matchserve_runtime.settings import Settings
 
 
 def _graphs(weights: Weights, dtype: str, padded_images: bool) -> Graphs:

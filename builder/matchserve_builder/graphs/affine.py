@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from matchserve_builder.graphs.graph import Value
-from matchserve_server.arrays import Array, Tensors
+from matchserve_runtime.arrays import Array, Tensors
 
 
 @dataclass(frozen=True)

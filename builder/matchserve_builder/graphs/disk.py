@@ -15,8 +15,8 @@ import onnx
 
 from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.graph import Graph, Value
-from matchserve_server.arrays import Array, Tensors
-from matchserve_server.extractors.whole_image import CELL
+from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.extractors.whole_image import CELL
 
 DESCRIPTOR_WIDTH = 128
 # The channels that each level of the U-Net gives, on the way down and on the way up. The very last is the heat map.

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from matchserve_builder.graphs.affine import Affine
-from matchserve_server.arrays import Tensors
+from matchserve_runtime.arrays import Tensors
 
 
 class Fused(NamedTuple):

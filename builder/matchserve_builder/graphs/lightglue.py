@@ -13,7 +13,7 @@ from matchserve_builder.graphs.affine import Affine
 from matchserve_builder.graphs.fused import Fused, attention_inputs, stacked
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_builder.graphs.matching import NEVER, PaddedPair
-from matchserve_server.arrays import Array, Tensors
+from matchserve_runtime.arrays import Array, Tensors
 
 WIDTH = 256
 HEADS = 4

@@ -3,7 +3,7 @@
 import numpy as np
 
 from matchserve_builder.graphs.graph import Value
-from matchserve_server.settings import MAX_KEYPOINTS
+from matchserve_runtime.settings import MAX_KEYPOINTS
 
 
 def block_maxima(heat: Value, block: int) -> Value:

@@ -11,7 +11,7 @@ from matchserve_builder.graphs.affine import Affine
 from matchserve_builder.graphs.fused import Fused, attention_inputs, stacked
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_builder.graphs.matching import PaddedPair
-from matchserve_server.arrays import Tensors
+from matchserve_runtime.arrays import Tensors
 
 WIDTH = 256
 HEADS = 4

@@ -17,16 +17,16 @@ from matchserve_builder.own.extractors import StudiedExtractor, study_extractor
 from matchserve_builder.own.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
 from matchserve_builder.own.source import AsExported, Lifted, Source, assign_roles
 from matchserve_builder.reference import FEWEST_MATCHES
-from matchserve_server import check
-from matchserve_server.arrays import Array
-from matchserve_server.errors import BadInput
-from matchserve_server.features import Features
-from matchserve_server.files import digest, require_writable
-from matchserve_server.manifest import PYTHON_BACKEND, Manifest, Network
-from matchserve_server.own import wiring
-from matchserve_server.repository import require_folder
-from matchserve_server.samples import Sample
-from matchserve_server.settings import Settings
+from matchserve_runtime import check
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.features import Features
+from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.own import wiring
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, Network
+from matchserve_runtime.store.repository import require_folder
+from matchserve_runtime.store.samples import Sample
 
 LICENCE = "That of your files, which also covers the plans made from them."
 EXTRACTOR_ROLES = (*wiring.EXTRACTOR_INPUTS, *wiring.EXTRACTOR_OUTPUTS)

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from matchserve_builder.own.source import Source
-from matchserve_server.arrays import Tensors
-from matchserve_server.extractors.tiles import CELL
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.extractors.tiles import CELL
 
 
 def input_role(source: Source) -> dict[str, str]:

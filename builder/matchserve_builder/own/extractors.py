@@ -16,17 +16,17 @@ from matchserve_builder.graphs import superpoint
 from matchserve_builder.own import extractor_roles
 from matchserve_builder.own.lift_superpoint import FoundSuperPoint, find_superpoint
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
-from matchserve_server.arrays import Array
-from matchserve_server.engines.onnx_runtime import OnnxRunner, reason_of
-from matchserve_server.errors import BadInput
-from matchserve_server.extractors import Extractor
-from matchserve_server.extractors.superpoint import SuperPoint
-from matchserve_server.features import Features
-from matchserve_server.manifest import Manifest
-from matchserve_server.own.dense import NMS_RADIUS
-from matchserve_server.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
-from matchserve_server.own.wiring import OWN_COLOUR_DETECTOR, OWN_DETECTOR, Wiring
-from matchserve_server.settings import MAX_KEYPOINTS, Settings
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.engines.onnx_runtime import OnnxRunner, reason_of
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.extractors import Extractor
+from matchserve_runtime.extractors.superpoint import SuperPoint
+from matchserve_runtime.features import Features
+from matchserve_runtime.own.dense import NMS_RADIUS
+from matchserve_runtime.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
+from matchserve_runtime.own.wiring import OWN_COLOUR_DETECTOR, OWN_DETECTOR, Wiring
+from matchserve_runtime.settings import MAX_KEYPOINTS, Settings
+from matchserve_runtime.store.manifest import Manifest
 
 # The second is a corner of the first, so a sound extractor finds the same things in both.
 TRIAL_SIZES = ((768, 576), (640, 448))

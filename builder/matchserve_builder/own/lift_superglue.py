@@ -8,7 +8,7 @@ import onnx
 from matchserve_builder.convert.flow import Flow, attributes_of
 from matchserve_builder.graphs.superglue import BATCH_NORM_EPSILON, ENCODER_WIDTHS, WIDTH
 from matchserve_builder.own.source import NotLiftable
-from matchserve_server.arrays import Tensors
+from matchserve_runtime.arrays import Tensors
 
 PRODUCTS = ("Einsum", "MatMul")
 NORM_PARTS = ("weight", "bias", "running_mean", "running_var")

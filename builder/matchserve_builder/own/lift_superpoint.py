@@ -8,8 +8,8 @@ from matchserve_builder.convert.flow import Flow, attributes_of
 from matchserve_builder.graphs.superpoint import NMS_RADII
 from matchserve_builder.own.source import NotLiftable
 from matchserve_builder.weights.superpoint import CONVOLUTIONS
-from matchserve_server.arrays import Tensors
-from matchserve_server.own.dense import NMS_RADIUS
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.own.dense import NMS_RADIUS
 
 ENCODER = ("1a", "1b", "2a", "2b", "3a", "3b", "4a", "4b")
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from matchserve_builder.convert.reading import spec_of
 from matchserve_builder.own.source import Source
-from matchserve_server.arrays import Array, Tensors
-from matchserve_server.manifest import TensorSpec
+from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.store.manifest import TensorSpec
 
 # Tried in this order.
 KINDS_BY_NAME = {

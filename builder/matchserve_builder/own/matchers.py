@@ -13,15 +13,15 @@ from matchserve_builder.graphs.superglue import fused_superglue, superglue_graph
 from matchserve_builder.own import matcher_roles
 from matchserve_builder.own.lift_superglue import FoundSuperGlue, find_superglue
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
-from matchserve_server.arrays import Tensors
-from matchserve_server.engines import Runner
-from matchserve_server.engines.onnx_runtime import OnnxRunner
-from matchserve_server.errors import BadInput
-from matchserve_server.features import Features
-from matchserve_server.own.matcher import OwnMatcher, fixed_counts
-from matchserve_server.own.wiring import Wiring
-from matchserve_server.padding import Pair, pad, unpad
-from matchserve_server.settings import MAX_KEYPOINTS
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.engines import Runner
+from matchserve_runtime.engines.onnx_runtime import OnnxRunner
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.features import Features
+from matchserve_runtime.own.matcher import OwnMatcher, fixed_counts
+from matchserve_runtime.own.wiring import Wiring
+from matchserve_runtime.padding import Pair, pad, unpad
+from matchserve_runtime.settings import MAX_KEYPOINTS
 
 # Unequal, which tells the two sides' outputs apart.
 TRIAL_COUNTS = (500, 450)

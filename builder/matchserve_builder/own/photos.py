@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 
 from matchserve_builder import reference
-from matchserve_server import check
-from matchserve_server.arrays import Array
-from matchserve_server.extractors.sift import DESCRIPTOR_WIDTH, RootSift
-from matchserve_server.features import Features
+from matchserve_runtime import check
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.extractors.sift import DESCRIPTOR_WIDTH, RootSift
+from matchserve_runtime.features import Features
 
 # About what each view holds at its own size.
 KEYPOINTS_IN_A_VIEW = 2048

@@ -14,10 +14,10 @@ from matchserve_builder.convert.original import Original
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.graphs.fused import Fused
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
-from matchserve_server.files import digest
-from matchserve_server.own.wiring import Wiring
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import digest
+from matchserve_runtime.own.wiring import Wiring
 
 
 class Source:

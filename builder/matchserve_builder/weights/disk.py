@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matchserve_builder.graphs.disk import DOWN_WIDTHS, KERNEL, UP_WIDTHS
 from matchserve_builder.weights import files
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
 
 COLOURS = 3
 

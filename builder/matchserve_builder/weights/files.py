@@ -9,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from matchserve_builder.weights.pth import read_pth
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
 
 # Where the files lie in a folder of their own, and in a clone of the authors' repository.
 SUBFOLDERS = (".", "weights", "models/weights")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import huggingface_hub
 
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import Failure
-from matchserve_server.files import digest
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.files import digest
 
 FILE_NAME = "model.safetensors"
 DETECTOR_PREFIX = "keypoint_detector."

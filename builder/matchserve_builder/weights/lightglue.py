@@ -7,8 +7,8 @@ import numpy as np
 
 from matchserve_builder.graphs.lightglue import HEAD_WIDTH, LAYERS, WIDTH
 from matchserve_builder.weights import files, hub
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
 
 # What stopping early and pruning need, in either layout, and a factor that the authors' own code no longer reads.
 UNUSED = re.compile(

@@ -10,7 +10,7 @@ import numpy as np
 from matchserve_builder.graphs.superglue import CHANNELS_BY_HEAD, ENCODER_WIDTHS, LAYERS, WIDTH
 from matchserve_builder.weights import files, hub, superpoint
 from matchserve_builder.weights.files import Shapes
-from matchserve_server.arrays import Array, Tensors
+from matchserve_runtime.arrays import Array, Tensors
 
 
 def load_superglue(variant: str, folder: Path | None, source: hub.HubModel) -> dict[str, Tensors]:

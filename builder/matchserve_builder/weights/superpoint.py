@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from matchserve_builder.weights import files
-from matchserve_server.arrays import Tensors
+from matchserve_runtime.arrays import Tensors
 
 FILE_NAME = "superpoint_v1.pth"
 PUBLISHED_DIGEST = "492434331861ab5f44fcff49223910e0c48087eab7c5994156f854749538ea14"

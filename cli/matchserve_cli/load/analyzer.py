@@ -14,7 +14,7 @@ from pathlib import Path
 from matchserve_cli.common import say
 from matchserve_cli.load.executable import Executable
 from matchserve_cli.load.workloads import Workload
-from matchserve_server.errors import Failure
+from matchserve_runtime.errors import Failure
 
 # perf_analyzer reports its last three windows together, if they agree within a percentage. This one admits any three.
 # Its --request-count needs no agreement either, but divides by a time that is rounded up to whole seconds.

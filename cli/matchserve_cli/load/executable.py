@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.files import cache_folder, digest
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.files import cache_folder, digest
 
 NAME = "perf_analyzer"
 NEW_WHEEL, NEW_WHEEL_GLIBC = "perf-analyzer==2.60.0", (2, 38)

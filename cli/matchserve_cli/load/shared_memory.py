@@ -11,7 +11,7 @@ from pathlib import Path
 from matchserve.connection import Connection, Deadline
 from matchserve.errors import MatchserveError
 from matchserve_cli.common import say
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 FOLDER = Path("/dev/shm")
 

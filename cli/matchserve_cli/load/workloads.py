@@ -16,8 +16,8 @@ from matchserve import Client, Matches
 from matchserve.connection import Tensors
 from matchserve.files import replacing
 from matchserve.images import encode
-from matchserve_server.repository import Role
-from matchserve_server.settings import EXTRACTION, MATCHING
+from matchserve_runtime.settings import EXTRACTION, MATCHING
+from matchserve_runtime.store.repository import Role
 
 
 @dataclass(frozen=True)

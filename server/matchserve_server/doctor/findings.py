@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matchserve_plugins.operators import OPERATORS
-from matchserve_server.engines import gpu, tensorrt_library
-from matchserve_server.errors import for_repository
-from matchserve_server.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
-from matchserve_server.stored import stored_folders
+from matchserve_runtime.engines import gpu, tensorrt_library
+from matchserve_runtime.errors import for_repository
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
+from matchserve_runtime.store.stored import stored_folders
 
 PROBES = "matchserve_server.doctor.probes"
 # Loading a plan can compile it.

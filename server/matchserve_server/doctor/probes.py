@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matchserve_plugins import PluginError, register, takes_plugins
-from matchserve_server.conversion import Conversion
-from matchserve_server.engines import tensorrt_library
-from matchserve_server.engines.requirements import require_engine
-from matchserve_server.errors import Failure
+from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.engines.requirements import require_engine
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.repository import Role, version_folder
+from matchserve_runtime.store.stored import read_description
 from matchserve_server.launch.executable import find_tritonserver
-from matchserve_server.repository import Role, version_folder
-from matchserve_server.stored import read_description
 
 
 def triton() -> str:
@@ -33,7 +33,7 @@ def triton() -> str:
 
 
 def onnxruntime() -> str:
-    from matchserve_server.engines.onnx_runtime import load_library
+    from matchserve_runtime.engines.onnx_runtime import load_library
 
     return str(load_library().__version__)
 

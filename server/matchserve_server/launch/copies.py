@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_server.errors import Failure
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.manifest import Built
+from matchserve_runtime.store.repository import RESERVED_SUFFIXES
 from matchserve_server.launch.servable import servable
-from matchserve_server.manifest import Built
-from matchserve_server.repository import RESERVED_SUFFIXES
 
 BYTECODE = "__pycache__"
 

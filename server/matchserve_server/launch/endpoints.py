@@ -6,7 +6,7 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 LOOPBACK = "127.0.0.1"
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.files import cache_folder, digest
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.files import cache_folder, digest
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 STUB = "triton_python_backend_stub"

@@ -14,9 +14,9 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
-from matchserve_server.errors import Failure
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER
 from matchserve_server.launch.server import LOAD_FAILURE, MODELS, START_SECONDS, Server, explanation
-from matchserve_server.repository import FINGERPRINT_PARAMETER
 
 CONFIG = "config.pbtxt"
 # Stand-ins for a new build's steps, and for the old one's on the way back. No build may have such a name.

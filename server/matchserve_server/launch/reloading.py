@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_server.errors import BadInput, Failure
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.store.replacement import whole_models
 from matchserve_server.launch.copies import Copy, Folders, Stamp, by_build, stamp
 from matchserve_server.launch.endpoints import Endpoints
 from matchserve_server.launch.polled_models import BACK, NEXT, NotLoaded, PolledModels, steps_of
 from matchserve_server.launch.server import LogListener, Server, scratch_folder, server_of
-from matchserve_server.replacement import whole_models
 
 LOOK_SECONDS = 0.5
 # With strict readiness, the whole server would call itself unready while any new model loads.

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from matchserve_server.conversion import Conversion
-from matchserve_server.engines.requirements import require_engine
-from matchserve_server.errors import Failure
+from matchserve_runtime.engines.requirements import require_engine
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, Manifest, read_intact
+from matchserve_runtime.store.repository import VERSION
+from matchserve_runtime.store.stored import descriptions
 from matchserve_server.launch.executable import find_tritonserver
-from matchserve_server.manifest import PYTHON_BACKEND, Built, Manifest, read_intact
-from matchserve_server.repository import VERSION
-from matchserve_server.stored import descriptions
 
 
 def servable(models: Mapping[str, Path]) -> Mapping[str, Built]:

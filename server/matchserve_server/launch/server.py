@@ -17,14 +17,14 @@ from pathlib import Path
 
 import psutil
 
-from matchserve_server.errors import Failure
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.manifest import Built
+from matchserve_runtime.store.replacement import whole_models
+from matchserve_runtime.store.repository import require_folder
 from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
 from matchserve_server.launch.servable import servable
-from matchserve_server.manifest import Built
-from matchserve_server.replacement import whole_models
-from matchserve_server.repository import require_folder
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900

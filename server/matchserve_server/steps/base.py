@@ -9,12 +9,12 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from matchserve_server import check, loading
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import Failure
-from matchserve_server.extractors import Extractor
-from matchserve_server.manifest import ONNX_RUNTIME, Manifest
-from matchserve_server.matcher import Matcher
+from matchserve_runtime import check, loading
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.extractors import Extractor
+from matchserve_runtime.matcher import Matcher
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from matchserve_server import loading
-from matchserve_server.arrays import Tensors
-from matchserve_server.conversion import Conversion
-from matchserve_server.errors import BadInput, Failure
-from matchserve_server.samples import errors_on, read_samples
+from matchserve_runtime import loading
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.samples import errors_on, read_samples
 from matchserve_server.steps.base import Answering, Request
 
 log = logging.getLogger(__name__)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
-from matchserve_server.feature_cache import FeatureCache
-from matchserve_server.manifest import ONNX_RUNTIME
-from matchserve_server.padding import Pair, bucket_for, narrowed, pack, pad_all, unpad, unstack
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.feature_cache import FeatureCache
+from matchserve_runtime.padding import Pair, bucket_for, narrowed, pack, pad_all, unpad, unstack
+from matchserve_runtime.store.manifest import ONNX_RUNTIME
 from matchserve_server.pair_requests import pairs_of
 from matchserve_server.steps.base import Request, Step
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from matchserve_server.arrays import Tensors
-from matchserve_server.errors import BadInput
-from matchserve_server.extractors import DecodingExtractor
-from matchserve_server.extractors.table import takes_colour
-from matchserve_server.features import Features
-from matchserve_server.images import View, load_view, view_bytes
-from matchserve_server.padding import Pair
-from matchserve_server.settings import EXTRACTION, MATCHING, Settings
+from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.extractors import DecodingExtractor
+from matchserve_runtime.extractors.table import takes_colour
+from matchserve_runtime.features import Features
+from matchserve_runtime.imaging.images import View, load_view, view_bytes
+from matchserve_runtime.padding import Pair
+from matchserve_runtime.settings import EXTRACTION, MATCHING, Settings
 from matchserve_server.steps.base import Request, Step
 
 DECODING_THREADS = 8

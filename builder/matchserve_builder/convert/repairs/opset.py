@@ -4,7 +4,7 @@ import onnx_ir as ir
 from onnxscript import version_converter
 
 from matchserve_builder.graphs.graph import IR_VERSION, OPSET
-from matchserve_server.errors import BadInput
+from matchserve_runtime.errors import BadInput
 
 
 def repair(model: ir.Model) -> str | None:

@@ -1,0 +1,1 @@
+"""From photos to matches, on a CPU or a GPU. It knows nothing of Triton."""

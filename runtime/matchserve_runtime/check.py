@@ -1,0 +1,125 @@
+"""Compares a built model with what ONNX Runtime computed in fp32, without padding, on two views of one scene.
+
+The builder runs this before it installs a model. The server runs it again whenever it loads a TensorRT plan, which is
+how a plan built on a machine with no GPU gets checked.
+"""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.extractors import Extractor
+from matchserve_runtime.features import Features
+from matchserve_runtime.matcher import Matcher
+from matchserve_runtime.padding import Pair, bucket_for, pad, unpad
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
+
+FILE_NAME = "reference.npz"
+# View 0 fills a canvas and 512 fills a bucket; view 1 and 700 need padding.
+CASES = ("unpadded", "padded")
+COUNTS = (512, 700)
+SETTINGS = Settings(max_keypoints=max(COUNTS), keypoint_threshold=0.0, match_threshold=0.2, resize=(-1,))
+
+KEYPOINT_TOLERANCE = 1.5
+DESCRIPTOR_SIMILARITY = 0.98
+CONFIDENCE_TOLERANCE = 0.2
+REQUIRED = {"fp32": 0.995, "fp16": 0.94}
+
+
+@dataclass(frozen=True)
+class Reference:
+    images: list[Array]
+    features: list[Features]
+    # `matches0` and `matching_scores0` for the best keypoints of both views, at each of COUNTS.
+    matches: list[Array]
+    confidences: list[Array]
+
+    def save(self, folder: Path) -> None:
+        arrays: Tensors = {}
+        for index, features in enumerate(self.features):
+            arrays[f"image{index}"], arrays[f"matches{index}"] = self.images[index], self.matches[index]
+            arrays[f"keypoints{index}"], arrays[f"scores{index}"] = features.keypoints, features.scores
+            arrays[f"descriptors{index}"], arrays[f"confidences{index}"] = features.descriptors, self.confidences[index]
+        np.savez(folder / FILE_NAME, **arrays)  # type: ignore[arg-type, unused-ignore]
+
+    @classmethod
+    def read(cls, manifest: Manifest, folder: Path) -> "Reference":
+        try:
+            with np.load(folder / FILE_NAME) as stored:
+                images, keypoints, scores, descriptors, matches, confidences = (
+                    [stored[f"{name}{index}"] for index in (0, 1)]
+                    for name in ("image", "keypoints", "scores", "descriptors", "matches", "confidences")
+                )
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            remedy = f"rebuild it with `{manifest.rebuild_command}`"
+            raise Failure(f"{folder / FILE_NAME} is missing or damaged; {remedy}") from error
+        sizes = [(image.shape[1], image.shape[0]) for image in images]
+        return cls(images, list(map(Features, keypoints, scores, descriptors, sizes)), matches, confidences)
+
+
+def pair_of(features: list[Features], count: int, fixed_counts: Sequence[int] = ()) -> Pair:
+    first, second = fixed_counts or (count, count)
+    return Pair(features[0][:first], features[1][:second], SETTINGS.match_threshold)
+
+
+def check_extractor(manifest: Manifest, extractor: Extractor, reference: Reference) -> dict[str, float]:
+    settings = replace(SETTINGS, max_keypoints=max(map(len, reference.features)))
+    found = extractor.extract([(image, settings) for image in reference.images])
+    shares = map(_shared_keypoints, found, reference.features)
+    return _require(manifest, {f"extractor, {case}": share for case, share in zip(CASES, shares, strict=True)})
+
+
+def check_matcher(manifest: Manifest, matcher: Matcher, reference: Reference) -> dict[str, float]:
+    shares = {}
+    for case, count, *expected in zip(CASES, COUNTS, reference.matches, reference.confidences, strict=True):
+        pair = pair_of(reference.features, count, manifest.fixed_counts)
+        (matched,) = matcher.match_padded([_padded_with_decoys(pair, bucket_for(pair.longest, matcher.buckets))])
+        try:
+            share = _shared_matches(unpad(matched, (len(pair.first), len(pair.second))), *expected)
+        except BadInput:
+            share = 0.0
+        shares[f"matcher, {case}"] = share
+    return _require(manifest, shares)
+
+
+def _padded_with_decoys(pair: Pair, size: int) -> Tensors:
+    """Copies of real keypoints fill the padding: behind a broken mask they halve scores that zeros barely move."""
+    first, second = (side[np.arange(size) % len(side)] for side in (pair.first, pair.second))
+    counts = np.array([[len(pair.first), len(pair.second)]], np.int32)
+    return pad(Pair(first, second, pair.match_threshold), size) | {"counts": counts}
+
+
+def _shared_keypoints(found: Features, expected: Features) -> float:
+    near = np.linalg.norm(expected.keypoints[:, None] - found.keypoints[None], axis=2) <= KEYPOINT_TOLERANCE
+    alike = expected.descriptors.T @ found.descriptors >= DESCRIPTOR_SIMILARITY
+    return int((near & alike).any(axis=1).sum()) / max(len(expected), len(found), 1)
+
+
+def _shared_matches(matched: Tensors, expected: Array, confidence: Array) -> float:
+    """Out of the longer list, so that matches lost and matches added both count."""
+    found, as_confident = (
+        matched["matches0"][0],
+        abs(matched["matching_scores0"][0] - confidence) <= CONFIDENCE_TOLERANCE,
+    )
+    shared = np.count_nonzero((found == expected) & (expected >= 0) & as_confident)
+    return int(shared) / max(int(np.count_nonzero(expected >= 0)), int(np.count_nonzero(found >= 0)), 1)
+
+
+def _require(manifest: Manifest, shares: Mapping[str, float]) -> dict[str, float]:
+    required = REQUIRED[manifest.precision]
+    for case, share in shares.items():
+        if share < required:
+            remedy = manifest.rebuild_with(
+                engine=None if manifest.precision == "fp16" else ONNX_RUNTIME, precision="fp32"
+            )
+            raise Failure(
+                f"{manifest.name} failed its check ({case}): {manifest.computed_by} agrees with ONNX Runtime fp32 "
+                f"on {share:.1%}, and {required:.1%} is required; try `{remedy}`"
+            )
+    return {case: round(share, 4) for case, share in shares.items()}

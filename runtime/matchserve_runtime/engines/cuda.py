@@ -1,0 +1,101 @@
+"""The little of CUDA's driver API that running a plan takes: memory, a stream, and graphs of what the stream does."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from matchserve_runtime.errors import Failure
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise Failure("the GPU is out of memory; stop other work on it, or serve fewer models")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise Failure(f"CUDA failed with {status.name}; check the driver with nvidia-smi")
+    return values[0] if values else None
+
+
+def _release_with(owner: object, release: Callable[[Any], object], handle: Any) -> None:
+    # At exit the driver frees everything, and may already be gone.
+    weakref.finalize(owner, release, handle).atexit = False
+
+
+def use_device(index: int) -> None:
+    """Make the device's primary context, which TensorRT also uses, this thread's."""
+    _checked(driver.cuInit(0))
+    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+    _checked(driver.cuCtxSetCurrent(context))
+
+
+def shrink_stacks() -> None:
+    """One is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more."""
+    _checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 16))
+
+
+def driver_version() -> int:
+    return int(_checked(driver.cuDriverGetVersion()))
+
+
+class DeviceMemory:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.address = int(_checked(driver.cuMemAlloc(max(size, 1))))
+        _release_with(self, driver.cuMemFree, self.address)
+
+
+class PinnedMemory:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.address = int(_checked(driver.cuMemHostAlloc(max(size, 1), 0)))
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * max(size, 1)).from_address(self.address))
+        _release_with(self, driver.cuMemFreeHost, self.address)
+
+
+class Recording:
+    """A CUDA graph, ready to replay."""
+
+    def __init__(self, graph: Any) -> None:
+        self.handle = _checked(driver.cuGraphInstantiate(graph, 0))
+        _release_with(self, driver.cuGraphExecDestroy, self.handle)
+
+
+class Stream:
+    def __init__(self) -> None:
+        self._stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self.handle = int(self._stream)
+        _release_with(self, driver.cuStreamDestroy, self._stream)
+
+    def upload(self, device_address: int, host_address: int, size: int) -> None:
+        if size:
+            _checked(driver.cuMemcpyHtoDAsync(device_address, host_address, size, self._stream))
+
+    def download(self, host_address: int, device_address: int, size: int) -> None:
+        if size:
+            _checked(driver.cuMemcpyDtoHAsync(host_address, device_address, size, self._stream))
+
+    def copy(self, target_address: int, source_address: int, size: int) -> None:
+        _checked(driver.cuMemcpyDtoDAsync(target_address, source_address, size, self._stream))
+
+    def wait(self) -> None:
+        _checked(driver.cuStreamSynchronize(self._stream))
+
+    def record(self, enqueue: Callable[[], None]) -> Recording:
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        _checked(driver.cuStreamBeginCapture(self._stream, mode))
+        try:
+            enqueue()
+        finally:
+            ended = driver.cuStreamEndCapture(self._stream)
+        graph = _checked(ended)
+        try:
+            return Recording(graph)
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def replay(self, recording: Recording) -> None:
+        _checked(driver.cuGraphLaunch(recording.handle, self._stream))

@@ -1,0 +1,1 @@
+"""Image files, and the upright, resized view of them that a detector sees."""

@@ -1,0 +1,50 @@
+"""What each tensor of a user's own extractor or matcher means."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from matchserve_runtime.store.program import Program
+
+# The detectors of models whose extractor is the user's own, taking grey or RGB.
+OWN_DETECTOR, OWN_COLOUR_DETECTOR = "own", "own-rgb"
+
+EXTRACTOR_INPUTS = ("image", "image_channels_last")
+EXTRACTOR_OUTPUTS = (
+    "keypoints", "keypoints_yx", "scores", "descriptor_rows", "descriptor_columns",
+    "score_map", "score_cells", "descriptor_map",
+)  # fmt: skip
+# These take a side, 0 or 1, at the end.
+MATCHER_INPUTS = (
+    "keypoints", "scores", "descriptor_rows", "descriptor_columns", "width_height", "height_width", "image", "mask",
+)  # fmt: skip
+MATCHER_OUTPUTS = (
+    "matches0", "matching_scores0", "matching_scores1", "pairs", "pair_scores", "log_assignment",
+)  # fmt: skip
+# What keypoints are divided by once they are centred, as a share of the image's long side.
+KEYPOINT_FRAMES = {"pixels": None, "superglue": 0.7, "lightglue": 0.5}
+
+
+@dataclass(frozen=True)
+class Wiring:
+    # By tensor name. An output that is left out is ignored.
+    roles: dict[str, str]
+    keypoint_frame: str = "pixels"
+    # An extractor's image is padded to a multiple of this.
+    side_multiple: int = 1
+    # The value of white, where that image is of floats.
+    pixel_range: int = 1
+
+    @property
+    def summary(self) -> str:
+        """As `--tensor` would say it."""
+        return "read as " + " ".join(f"{name}={role}" for name, role in self.roles.items())
+
+
+def to_json(program: Program, wiring: Wiring) -> bytes:
+    """The manifest that names this file carries the format's version."""
+    return json.dumps({"wiring": asdict(wiring), "program": asdict(program)}, indent=1).encode()
+
+
+def from_json(content: bytes) -> tuple[Program, Wiring]:
+    fields = json.loads(content)
+    return Program.from_fields(fields["program"]), Wiring(**fields["wiring"])

@@ -1,0 +1,93 @@
+"""What a caller may choose for one request, read from Triton's request parameters."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from matchserve_runtime.errors import BadInput
+
+MAX_KEYPOINTS = 4096
+MAX_PIXELS = 2**28
+# Room for an uncompressed 50-megapixel photo in 16-bit colour. The client has the same number.
+MAX_IMAGE_BYTES = 320_000_000
+MAX_PARAMETER_LENGTH = 100
+# Requests that may wait for each Triton model. The next is told at once that the server is busy.
+MAX_QUEUE_LENGTH = 256
+
+EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize")
+MATCHING = ("match_threshold",)
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_keypoints: int
+    keypoint_threshold: float
+    match_threshold: float
+    # () shrinks only large images, (-1,) keeps the size, (n,) sets the long side, (width, height) sets both.
+    resize: tuple[int, ...] = ()
+
+    def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
+        """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
+        for name, value in parameters.items():
+            # Messages quote both, and gRPC drops a long one.
+            if len(name) + len(str(value)) > MAX_PARAMETER_LENGTH:
+                raise BadInput(
+                    f"request parameter {name[:20]!r} is over the limit of {MAX_PARAMETER_LENGTH} characters; "
+                    "give a number or a size"
+                )
+            if name not in accepted:
+                raise BadInput(f"unknown request parameter {name!r}; this model takes {', '.join(accepted)}")
+        return _overridden(self, **parameters) if parameters else self
+
+
+# A caller sends the same few settings again and again.
+@functools.lru_cache(maxsize=256, typed=True)
+def _overridden(settings: Settings, **parameters: object) -> Settings:
+    readers: dict[str, Callable[[object], Any]] = {
+        "max_keypoints": _keypoint_limit,
+        "keypoint_threshold": _keypoint_threshold,
+        "match_threshold": _match_threshold,
+        "resize": _resize,
+    }
+    return dataclasses.replace(settings, **{name: readers[name](value) for name, value in parameters.items()})
+
+
+def _number(value: object) -> float:
+    """NaN, which lies in no range, for whatever is not a number."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return float("nan")
+
+
+def _keypoint_limit(value: object) -> int:
+    number = _number(value)
+    if not (1 <= number <= MAX_KEYPOINTS and number.is_integer()):
+        raise BadInput(f"max_keypoints is {value!r}; give a whole number from 1 to {MAX_KEYPOINTS}")
+    return int(number)
+
+
+def _keypoint_threshold(value: object) -> float:
+    """Not every detector's scores stop at 1."""
+    number = _number(value)
+    if not 0 <= number < math.inf:
+        raise BadInput(f"keypoint_threshold is {value!r}; give a number that is 0 or more")
+    return number
+
+
+def _match_threshold(value: object) -> float:
+    number = _number(value)
+    if not 0 <= number <= 1:
+        raise BadInput(f"match_threshold is {value!r}; give a number from 0 to 1")
+    return number
+
+
+def _resize(value: object) -> tuple[int, ...]:
+    sides = [_number(side) for side in re.split(r"[xX, ]+", str(value).strip())]
+    if sides != [-1] and not (len(sides) <= 2 and all(1 <= side <= MAX_PIXELS and side.is_integer() for side in sides)):
+        raise BadInput(f"resize is {value!r}; give -1 to keep the size, the long side, or a width and a height")
+    return tuple(map(int, sides))

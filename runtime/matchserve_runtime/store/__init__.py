@@ -1,0 +1,1 @@
+"""How models are described and kept in a repository."""

@@ -1,0 +1,46 @@
+"""The one description of a converted model."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from matchserve_runtime.store.field_types import checked
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, reading
+from matchserve_runtime.store.program import Program
+
+FORMAT_VERSION = 2
+FILE_NAME = "conversion.json"
+
+
+@dataclass(frozen=True)
+class Conversion(Built):
+    name: str
+    # What followed `matchserve convert`, apart from the flags that have fields below.
+    arguments: list[str]
+    engine: str
+    engine_version: str | None
+    precision: str
+    # The GPU that ran the check.
+    gpu: str | None
+    program: Program
+    # What was changed in the graph.
+    repairs: list[str]
+    tolerance: float
+    # The worst error of each output. None marks plans that have not run yet.
+    check: dict[str, float] | None
+    # Covers everything that the conversion depended on.
+    fingerprint: str
+    backend: str = PYTHON_BACKEND
+
+    @property
+    def command(self) -> list[str]:
+        return ["convert", *self.arguments]
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Conversion":
+        with reading(folder / FILE_NAME, FORMAT_VERSION, "convert") as fields:
+            fields["program"] = Program.from_fields(fields["program"])
+            return checked(cls(**fields))

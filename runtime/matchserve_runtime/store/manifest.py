@@ -1,0 +1,205 @@
+"""The one description of a built model. Triton's configs are generated from it, and each step reads it at load."""
+
+import contextlib
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.files import digest
+from matchserve_runtime.settings import Settings
+from matchserve_runtime.store.field_types import checked
+
+# Every earlier version is still read, so a field added since version 1 needs a default.
+FORMAT_VERSION = 2
+FILE_NAME = "manifest.json"
+
+ONNX_RUNTIME = "onnxruntime"
+TENSORRT = "tensorrt"
+TENSORRT_RTX = "tensorrt-rtx"
+
+# Triton's backends. The stock one runs a plan with no Python around it.
+PYTHON_BACKEND, STOCK_BACKEND = "python", "tensorrt"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    # Text names a dimension that varies within the network's `ranges`.
+    shape: list[int | str]
+
+    def shape_at(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(lengths[length] if isinstance(length, str) else length for length in self.shape)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The weights of the fused kernels that run most of a network, and the tensors of the plan that runs the rest."""
+
+    file: str
+    sha256: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    ranges: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Network:
+    """An ONNX graph, a TensorRT plan or the program of a user's own model, stored beside the manifest."""
+
+    file: str
+    sha256: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    # The smallest, usual and largest length of each named dimension.
+    ranges: dict[str, list[int]]
+    # The files of a program's stages, and their SHA-256.
+    parts: dict[str, str] = field(default_factory=dict)
+    kernels: Kernels | None = None
+
+    @property
+    def planned(self) -> "Network | Kernels":
+        """What describes the tensors of `file`."""
+        return self.kernels or self
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The SHA-256 of each."""
+        return {self.file: self.sha256, **self.parts} | (
+            {self.kernels.file: self.kernels.sha256} if self.kernels else {}
+        )
+
+
+class Built:
+    """What matching models and converted ones have in common."""
+
+    name: str
+    engine: str
+    engine_version: str | None
+    precision: str
+    backend: str
+
+    @property
+    def command(self) -> list[str]:
+        """The words after `matchserve` that say what this model is made from."""
+        raise NotImplementedError
+
+    @property
+    def rebuild_command(self) -> str:
+        return self.rebuild_with()
+
+    def rebuild_with(self, *, engine: str | None = None, precision: str | None = None) -> str:
+        """The command that makes this model again, with another engine or precision if one is given."""
+        engine, precision = engine or self.engine, precision or self.precision
+        flags = ["--engine", engine]
+        if (engine, precision) != (ONNX_RUNTIME, "fp32"):
+            flags += ["--precision", precision]
+        if engine == self.engine and self.backend != PYTHON_BACKEND:
+            flags += ["--backend", self.backend]
+        return shlex.join(["matchserve", *self.command, *flags])
+
+    @property
+    def computed_by(self) -> str:
+        return " ".join(part for part in (self.engine, self.engine_version, self.precision) if part)
+
+
+@dataclass(frozen=True)
+class Manifest(Built):
+    name: str
+    preset: str
+    licence: str
+    # None for a matcher alone.
+    detector: str | None
+    descriptor_width: int
+    defaults: Settings
+    buckets: list[int]
+    # Width, height and largest batch of each shape that images are padded to. Empty where any shape runs.
+    canvases: list[list[int]]
+    engine: str
+    # None where the networks load in any version.
+    engine_version: str | None
+    precision: str
+    # The GPU that ran the check.
+    gpu: str | None
+    networks: dict[str, Network]
+    # SHA-256 of the weights' tensors, by network.
+    sources: dict[str, str]
+    # Agreement with ONNX Runtime in fp32, by case. None marks plans that have not run yet.
+    check: dict[str, float] | None
+    # Covers everything that the build depended on.
+    fingerprint: str
+    # The keypoint counts that a matcher exported at a fixed size is checked at.
+    fixed_counts: list[int] = field(default_factory=list)
+    # What followed `matchserve build`, where that was not a preset.
+    arguments: list[str] = field(default_factory=list)
+    # The --weights folder. Only `sources` says which weights it held.
+    weights: str | None = None
+    backend: str = PYTHON_BACKEND
+    # Whether --no-kernels and --low-memory were given.
+    no_kernels: bool = False
+    low_memory: bool = False
+
+    @property
+    def command(self) -> list[str]:
+        name = [] if self.name == self.preset else ["--name", self.name]
+        weights = [] if self.weights is None else ["--weights", self.weights]
+        flags = ["--no-kernels"] * self.no_kernels + ["--low-memory"] * self.low_memory
+        return ["build", *(self.arguments or [self.preset]), *weights, *name, *flags]
+
+    @property
+    def is_fused(self) -> bool:
+        return any(network.kernels for network in self.networks.values())
+
+    @property
+    def computed_by(self) -> str:
+        if self.is_fused:
+            return f"{self.engine} {self.engine_version}+kernels {self.precision}"
+        return super().computed_by
+
+    def read_network(self, folder: Path, role: str) -> bytes:
+        network = self.networks[role]
+        return read_intact(folder / network.file, network.sha256, self.rebuild_command)
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        with reading(folder / FILE_NAME, FORMAT_VERSION, "build") as fields:
+            fields["defaults"] = Settings(**fields["defaults"] | {"resize": tuple(fields["defaults"]["resize"])})
+            fields["networks"] = {role: _network(network) for role, network in fields["networks"].items()}
+            return checked(cls(**fields))
+
+
+@contextlib.contextmanager
+def reading(path: Path, latest_version: int, command: str) -> Iterator[dict[str, Any]]:
+    """The fields of a description. Whatever the block finds wrong with them is blamed on the file."""
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields.pop("format_version")
+        if type(version) is not int or version < 1:
+            raise ValueError(f"{version!r} is not a format version")
+        if version > latest_version:
+            raise Failure(f"{path} has format version {version}, from a later matchserve; upgrade matchserve")
+        yield fields
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Failure(f"cannot read {path} ({error}); rebuild the model with `matchserve {command}`") from error
+
+
+def read_intact(path: Path, sha256: str, rebuild_command: str) -> bytes:
+    if not path.is_file() or digest(content := path.read_bytes()) != sha256:
+        raise Failure(f"{path} is missing or damaged; rebuild it with `{rebuild_command}`")
+    return content
+
+
+def _network(fields: dict[str, Any]) -> Network:
+    kernels = fields.pop("kernels", None)
+    return Network(**_with_specs(fields), kernels=None if kernels is None else Kernels(**_with_specs(kernels)))
+
+
+def _with_specs(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {side: [TensorSpec(**spec) for spec in fields[side]] for side in ("inputs", "outputs")}

@@ -1,0 +1,61 @@
+"""How a user's own ONNX model is stored: stages that run in order, each a graph, a plan or a scatter kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import TensorSpec
+
+# `matchserve doctor` reads programs where NumPy is not installed.
+if TYPE_CHECKING:
+    from matchserve_runtime.arrays import Tensors
+
+# The smallest, the usual and the largest of a shape, or of an integer tensor's values.
+Range = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    inputs: list[str]
+    outputs: list[str]
+    # An ONNX graph or a plan. None for a scatter, whose inputs are data, indices and updates.
+    file: str | None = None
+    sha256: str = ""
+    # A scatter's operator, reduction and axis.
+    scatter: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    shapes: dict[str, Range]
+    # For inputs whose values decide a shape in a plan.
+    values: dict[str, Range]
+    stages: list[Stage]
+    # Tensors that count indices out of range, and the node whose indices each one watches.
+    guards: dict[str, str]
+    holds_plugins: bool
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {stage.file: stage.sha256 for stage in self.stages if stage.file}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Program":
+        specs = {side: [TensorSpec(**spec) for spec in fields[side]] for side in ("inputs", "outputs")}
+        return cls(**{**fields, **specs, "stages": [Stage(**stage) for stage in fields["stages"]]})
+
+    def require_in_profile(self, inputs: "Tensors") -> None:
+        for name, limits in self.shapes.items():
+            _require_within(name, "shape", list(inputs[name].shape), limits, "--shape")
+        for name, limits in self.values.items():
+            _require_within(name, "value", inputs[name].ravel().tolist(), limits, "--values")
+
+
+def _require_within(name: str, what: str, given: list[int], limits: Range, flag: str) -> None:
+    low, _, high = limits
+    if len(given) != len(low) or not all(a <= b <= c for a, b, c in zip(low, given, high, strict=True)):
+        allowed = f"{low}" if low == high else f"{low} to {high}"
+        raise BadInput(f"{name} has {what} {given}, and the model takes {allowed}; convert it with a wider {flag}")

@@ -1,0 +1,113 @@
+"""Replaces a model's folders in a repository all together or not at all, however the process ends.
+
+A build writes under `.building-*/new`, then moves each old folder to `previous` and the new one into its place. An
+empty folder in `previous` says that there was none. The build counts only once `previous` is renamed. Until then,
+whoever finds it puts those folders back, or reads them where they are.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from matchserve_runtime.store.repository import VERSION
+
+STAGING_PREFIX = ".building-"
+NEW, PREVIOUS, REPLACED = "new", "previous", "replaced"
+
+
+def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Path], None]) -> None:
+    """`write` makes the new folders under the path that it is given. A model that it leaves out is removed."""
+    repository.mkdir(parents=True, exist_ok=True)
+    with _locked(repository, fcntl.LOCK_EX):
+        _undo_unfinished(repository)
+        staging = repository / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
+        new, previous = staging / NEW, staging / PREVIOUS
+        try:
+            new.mkdir(parents=True)
+            previous.mkdir()
+            write(new)
+            # Some file systems report a full disk only now.
+            _flush(*staging.rglob("*"), staging)
+            for model in models:
+                if os.path.lexists(repository / model):
+                    (repository / model).rename(previous / model)
+                else:
+                    (previous / model).mkdir()
+                if (new / model).exists():
+                    (new / model).rename(repository / model)
+            _flush(repository)
+            previous.rename(staging / REPLACED)
+            _flush(staging)
+        finally:
+            _undo_unfinished(repository)
+
+
+def recover(repository: Path) -> None:
+    """Undo what a killed build left half done, where the repository can be written to."""
+    if any(repository.glob(f"{STAGING_PREFIX}*")):
+        with contextlib.suppress(OSError), _locked(repository, fcntl.LOCK_EX):
+            _undo_unfinished(repository)
+
+
+@contextlib.contextmanager
+def whole_models(repository: Path) -> Iterator[dict[str, Path]]:
+    """The folder of each Triton model, by name. No build replaces any of them until the block ends."""
+    with _locked(repository, fcntl.LOCK_SH):
+        folders = {folder.name: folder for folder in (*sorted(repository.iterdir()), *_set_aside(repository))}
+        # Triton itself takes every folder for a model, even .git.
+        yield {name: folder for name, folder in folders.items() if _is_model(folder)}
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.pbtxt").exists() or (folder / VERSION).exists()
+
+
+def _set_aside(repository: Path) -> list[Path]:
+    return [kept for folder in repository.glob(f"{STAGING_PREFIX}*/{PREVIOUS}") for kept in folder.iterdir()]
+
+
+def _undo_unfinished(repository: Path) -> None:
+    """This may be killed too, and begun again."""
+    for kept in _set_aside(repository):
+        place = repository / kept.name
+        if os.path.lexists(place):
+            place.rename(kept.parent.with_name(NEW) / kept.name)
+        if kept.is_symlink() or any(kept.iterdir()):
+            kept.rename(place)
+        else:
+            kept.rmdir()
+    for staging in list(repository.glob(f"{STAGING_PREFIX}*")):
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(repository: Path, mode: int) -> Iterator[None]:
+    with _opened(repository) as descriptor:
+        # Some network file systems cannot lock a folder; builds there must simply not overlap.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, mode)
+        yield
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        with _opened(path) as descriptor:
+            try:
+                os.fsync(descriptor)
+            except OSError:
+                # Nor can all of them flush a folder.
+                if not path.is_dir():
+                    raise

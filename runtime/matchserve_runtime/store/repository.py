@@ -1,0 +1,55 @@
+"""How a built model is spread over the folders of a Triton model repository."""
+
+from enum import Enum
+from pathlib import Path
+
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store import manifest
+
+VERSION = "1"
+ROLE_PARAMETER = "matchserve_role"
+FINGERPRINT_PARAMETER = "matchserve_fingerprint"
+# The role of what `matchserve convert` makes, which is a single Triton model.
+CONVERTED = "converted"
+
+
+class Role(Enum):
+    """The Triton models that make up one built model. The first four are public."""
+
+    MATCH = "match"
+    EXTRACT = "extract"
+    FEATURES = "features"
+    CACHED = "cached"
+    PAD = "pad"
+    MATCHER = "matcher"
+    UNPAD = "unpad"
+
+    def model_name(self, name: str) -> str:
+        return name if self is Role.MATCH else f"{name}_{self.value}"
+
+
+RESERVED_SUFFIXES = tuple(role.model_name("") for role in Role if role is not Role.MATCH)
+
+
+def roles_of(built: manifest.Manifest) -> list[Role]:
+    """A matcher alone has no models that take images."""
+    return [role for role in Role if built.detector or role not in (Role.MATCH, Role.EXTRACT)]
+
+
+def version_folder(repository: Path, name: str, role: Role = Role.MATCH) -> Path:
+    return repository / role.model_name(name) / VERSION
+
+
+def require_folder(repository: Path) -> None:
+    """A repository that does not exist yet is fine."""
+    if repository.exists() and not repository.is_dir():
+        raise BadInput(f"{repository} is a file; --repository takes a folder")
+    if (repository / "config.pbtxt").exists():
+        raise BadInput(f"{repository} is one model; --repository takes the folder above it, {repository.parent}")
+
+
+def model_names(repository: Path) -> list[str]:
+    """The models that match images."""
+    require_folder(repository)
+    folders = {path.parent.parent.name for path in repository.glob(f"*/{VERSION}/{manifest.FILE_NAME}")}
+    return sorted(name for name in folders if not name.endswith(RESERVED_SUFFIXES))

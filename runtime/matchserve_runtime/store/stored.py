@@ -1,0 +1,34 @@
+"""Every model that matchserve has put in a repository, of either kind."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from matchserve_runtime.store import conversion, manifest
+from matchserve_runtime.store.repository import RESERVED_SUFFIXES, VERSION, Role, require_folder
+
+
+def stored_folders(repository: Path) -> dict[str, Path]:
+    """By the model's name, a folder that holds its description."""
+    require_folder(repository)
+    features = Role.FEATURES.model_name("")
+    folders: dict[str, Path] = {}
+    for folder in sorted(repository.glob(f"*/{VERSION}")):
+        name = folder.parent.name.removesuffix(features)
+        if _is_described(folder) and not name.endswith(RESERVED_SUFFIXES):
+            folders.setdefault(name, folder)
+    return folders
+
+
+def descriptions(models: Mapping[str, Path]) -> dict[str, manifest.Manifest | conversion.Conversion]:
+    """Of those Triton models that are ours."""
+    folders = {name: folder / VERSION for name, folder in models.items()}
+    return {name: read_description(folder) for name, folder in folders.items() if _is_described(folder)}
+
+
+def _is_described(folder: Path) -> bool:
+    return (folder / manifest.FILE_NAME).exists() or (folder / conversion.FILE_NAME).exists()
+
+
+def read_description(folder: Path) -> manifest.Manifest | conversion.Conversion:
+    is_converted = (folder / conversion.FILE_NAME).exists()
+    return conversion.Conversion.read(folder) if is_converted else manifest.Manifest.read(folder)
