@@ -13,6 +13,7 @@ from matchserve_builder.reference import sample_photos
 from matchserve_cli.load.executable import OLD_WHEEL
 from matchserve_server.launch.server import running_server
 from support import authors, scene
+from support.plain import PublicClient
 from support.running import ROOT, installed_apart
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -97,6 +98,12 @@ def url(repository):
 def client(url):
     """Of a module's own server, if it has a `url`."""
     with Client(url, timeout=500) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def public_client(url):
+    with PublicClient(url, timeout=500) as connected:
         yield connected
 
 

@@ -136,9 +136,10 @@ def test_the_features_sent_give_the_matches_of_the_images(url, client, pair):
     workload = workloads.of_features(client, "sift", pair, settings)
     assert workload.parameters == {"match_threshold": 0.3}
     with contextlib.closing(Connection(url)) as connection:
-        answer = connection.infer(workload.triton_model, workload.tensors, {"match_threshold": "0.3"}, Deadline(60))
+        batch = {name: tensor[None] for name, tensor in workload.tensors.items()}
+        answer = connection.infer(workload.triton_model, batch, {"match_threshold": "0.3"}, Deadline(60))
     assert list(workload.tensors["image_size0"]) == [256, 173]
-    assert np.array_equal(answer["matches0"], client.match(*pair, "sift", **settings).matches0)
+    assert np.array_equal(answer["matches0"][0], client.match(*pair, "sift", **settings).matches0)
 
 
 def test_a_slow_model_gives_a_row(slow_runs):

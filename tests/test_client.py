@@ -137,14 +137,14 @@ def test_bad_features_fail_alone(client, url, features):
     bad = [
         lambda spoil=spoil: client.match_features(features, spoil(features), MODEL) for spoil in BAD_FEATURES.values()
     ]
-    before = batches_above_one(url, f"{MODEL}_matcher")
+    before = batches_above_one(url, f"{MODEL}~direct")
     results = all_at_once([call for one in bad for call in (good, one)])
     for result, error, message in zip(results[::2], results[1::2], BAD_FEATURES, strict=True):
         np.testing.assert_array_equal(result.matches0, np.arange(100))
         assert isinstance(error, InputError)
         assert message in str(error)
         assert "ensemble" not in str(error)
-    assert batches_above_one(url, f"{MODEL}_matcher") > before
+    assert batches_above_one(url, f"{MODEL}~direct") > before
 
 
 def test_bad_images_fail_alone(client, url, small):
@@ -154,11 +154,11 @@ def test_bad_images_fail_alone(client, url, small):
         partial(good, max_keypoints=9999),
         partial(good, resize=10**6),
     ]
-    before = batches_above_one(url, MODEL)
+    before = batches_above_one(url, f"{MODEL}~direct")
     results = all_at_once([good, good, *bad, good, good])
     assert [isinstance(result, InputError) for result in results] == [False] * 2 + [True] * 3 + [False] * 2
     assert {len(result) for result in results[:2] + results[-2:]} == {len(good())}
-    assert batches_above_one(url, MODEL) > before
+    assert batches_above_one(url, f"{MODEL}~direct") > before
 
 
 def test_an_unknown_or_unnamed_model_lists_the_choices(client, small, features):

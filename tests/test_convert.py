@@ -10,8 +10,8 @@ import pytest
 
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.convert.profiles import find_profile
-from matchserve_runtime import loading
 from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.model import open_program
 from support import graphs
 from support.graphs import model_of, saved
 from support.running import matchserve, snapshot
@@ -195,7 +195,7 @@ def test_outputs_that_are_constants_inputs_or_repeated(converted, tmp_path, engi
     assert "x is an input too, so it comes back as x_out" in report
     assert sorted(result.program.stages[0].outputs) == ["w", "x_out", "y", "z"]
     if engine is CPU:
-        runner = loading.open_program(result, result.program, tmp_path / "models/my-model/1")
+        runner = open_program(result, result.program, tmp_path / "models/my-model/1")
         found = {name: array.tolist() for name, array in runner.run({"x": np.array([3, 4], "f4")}).items()}
         assert found == {"y": [-3, -4], "x_out": [3, 4], "w": [1, 2], "z": [-1, -2]}
 
@@ -227,7 +227,7 @@ def test_a_reduction_that_onnx_runtime_lacks_and_a_branch_that_reads_its_result(
             else_branch = b () => (float16[3] q) { q = Identity(added) }>
     }"""
     result, _ = converted(text, **CPU)
-    runner = loading.open_program(result, result.program, tmp_path / "models/my-model/1")
+    runner = open_program(result, result.program, tmp_path / "models/my-model/1")
     inputs = {"x": np.zeros(3, "f2"), "at": np.array([[1], [1]]), "u": np.ones(2, "f2"), "flip": np.array(True)}
     assert runner.run(inputs)["y"].tolist() == [0, -2, 0]
 

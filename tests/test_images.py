@@ -21,10 +21,10 @@ from matchserve.results import View
 from matchserve_builder.presets import PRESETS
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
-from matchserve_runtime.imaging.images import load_view, make_view
 from matchserve_runtime.imaging.jpeg_header import read_jpeg_header
 from support.compare import assert_same_features, rescaled
 from support.plain import file_tensor, inputs_of
+from support.views import load_view, make_view
 
 ORIENTATION = ExifTags.Base.Orientation
 

@@ -11,14 +11,15 @@ from PIL import Image
 from matchserve import InputError
 from matchserve_builder import networks
 from matchserve_builder.build import build
+from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.presets import PRESETS
-from matchserve_runtime.engines.onnx_runtime import OnnxRunner
-from matchserve_runtime.extractors.whole_image import WholeImage
+from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, assert_same_features, best, ends, ends_of, stored_ends
+from support.lanes import queued_pipeline
 from support.running import all_at_once, batches_above_one, linked_copy
 from support.seeded import seeded_lightglue, seeded_matches
 
@@ -105,12 +106,13 @@ def test_padding_to_a_canvas_changes_no_feature(repository, colours, sizes):
     """The graph that a GPU runs, whose statistics must leave the padding out."""
     manifest = Manifest.read(version_folder(repository, MODEL))
     graph = PRESETS[MODEL].graphs(PRESETS[MODEL].load_weights(authors.disk_weights()), "float32", True)["extractor"]
-    content = graph.SerializeToString()
-    runner = OnnxRunner(networks.describe("extractor", graph, content), content)
-    extractor = WholeImage(dataclasses.replace(manifest, canvases=[[320, 320, 1], [256, 192, 2]]), runner)
+    graphs = {"extractor": graph, "matcher": ratio_test_graph(128)}
+    pipeline = queued_pipeline(manifest, graphs, [[320, 320, 1], [256, 192, 2]])
     images = [cv2.resize(colours[0], size) for size in sizes]
     settings = dataclasses.replace(manifest.defaults, max_keypoints=4096)
-    for image, found in zip(images, extractor.extract([(image, settings) for image in images]), strict=True):
+    for image, found in zip(
+        images, pipeline.extract([(Photo.of_pixels(x), settings) for x in images]).result(), strict=True
+    ):
         assert_same_disk_features(found, authors.disk(image, 4096))
 
 
@@ -157,11 +159,11 @@ def test_padding_changes_no_match(client, cases, counts):
 
 def test_nor_does_a_batch_of_other_counts(client, url, cases):
     batched = [case for counts, case in cases.items() if max(counts) <= 512]
-    before = batches_above_one(url, f"{MODEL}_matcher")
+    before = batches_above_one(url, f"{MODEL}~direct")
     results = all_at_once([partial(client.match_features, *pair, MODEL) for pair, _ in batched])
     for found, (_, expected) in zip(results, batched, strict=True):
         assert_same_matches(found, expected)
-    assert batches_above_one(url, f"{MODEL}_matcher") > before
+    assert batches_above_one(url, f"{MODEL}~direct") > before
 
 
 def test_features_that_overflow_are_an_error_not_an_empty_result(client, cases):

@@ -16,7 +16,7 @@ import pytest
 from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, batches
 from matchserve.connection import Connection, Deadline, NotCached
 from matchserve.wire import Joined
-from matchserve_runtime.feature_cache import SIZE_VARIABLE
+from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_server.launch.endpoints import free_port
 from matchserve_server.launch.server import running_server
 from support.compare import best, brute_force_ratio_test
@@ -33,14 +33,14 @@ def features(client, room):
 @pytest.fixture
 def sent(monkeypatch):
     """For each request to NAME_cached, how many pairs it asked for and how many sets of descriptors it carried."""
-    counts, infer = [], Connection.infer_as_given
+    counts, infer = [], Connection.infer
 
     def counting(self, model, inputs, *rest):
         carried = sum(name.startswith("descriptors") for name in inputs)
         counts.append((len(inputs["keys"]), carried + sum(isinstance(key, Joined) for key in inputs["keys"].flat)))
         return infer(self, model, inputs, *rest)
 
-    monkeypatch.setattr(Connection, "infer_as_given", counting)
+    monkeypatch.setattr(Connection, "infer", counting)
     return counts
 
 
@@ -80,24 +80,6 @@ def test_a_bad_pair_in_a_batch_fails_alone(client, features, sent, quick):
     assert max(sent)[0] > 1
     messages = "scores1 holds NaN or i", "descriptors0 has width", "scores0 holds NaN or i"
     assert failures == list(zip([pairs[40], *pairs[42:44]], messages, strict=True))
-
-
-def test_a_server_that_takes_one_pair_a_request(client, features, quick, monkeypatch):
-    """As the first release's did, which also did not say which key it had missed."""
-    refused, infer = [], Connection.infer_as_given
-
-    def as_before(self, model, inputs, *rest):
-        if len(inputs["keys"]) > 1:
-            refused.append(inputs)
-            raise InputError(f"keys holds a batch of {len(inputs['keys'])}; send one pair to a request")
-        if "scores0" not in inputs and len(refused) % 2:
-            raise NotCached("these features are not in the cache; send them again, with an empty key")
-        return infer(self, model, inputs, *rest)
-
-    monkeypatch.setattr(Connection, "infer_as_given", as_before)
-    pairs = list(combinations(features[:6], 2)) * 8
-    assert_right(list(client.match_many(pairs, "sift")), pairs)
-    assert 0 < len(refused) <= 32
 
 
 @dataclasses.dataclass
@@ -171,20 +153,20 @@ def test_a_key_stands_for_the_whole_content(url, features):
     def call(keys, **changes):
         arrays = {name: getattr(features[0], name) for name in ("keypoints", "scores", "descriptors")}
         arrays = arrays | {"image_size": np.array([480, 360], np.int32)} | changes
-        inputs = {f"{name}{side}": array for name, array in arrays.items() for side in (0, 1) if not keys[side]}
-        return connection.infer("sift_cached", inputs | {"keys": np.array(keys, object)}, {}, Deadline(60))
+        inputs = {f"{name}{side}": array[None] for name, array in arrays.items() for side in (0, 1) if not keys[side]}
+        return connection.infer("sift_cached", inputs | {"keys": np.array([keys], object)}, {}, Deadline(60))
 
     connection = Connection(url)
-    key, same = call([b"", b""])["cached_keys"]
+    key, same = call([b"", b""])["cached_keys"][0]
     assert key == same
     for name in "keypoints", "scores", "descriptors":
-        assert call([key, b""], **{name: getattr(features[0], name) / 2})["cached_keys"][1] != key
-    assert call([key, b""], image_size=np.array([360, 480], np.int32))["cached_keys"][1] != key
-    assert len(call([key, key])["matches0"]) == 200
+        assert call([key, b""], **{name: getattr(features[0], name) / 2})["cached_keys"][0, 1] != key
+    assert call([key, b""], image_size=np.array([360, 480], np.int32))["cached_keys"][0, 1] != key
+    assert len(call([key, key])["matches0"][0]) == 200
     with pytest.raises(NotCached):
         call([key, b"unknown"])
     with pytest.raises(InputError, match="image 1 has no key and no keypoints1"):
-        connection.infer("sift_cached", {"keys": np.array([key, b""], object)}, {}, Deadline(60))
+        connection.infer("sift_cached", {"keys": np.array([[key, b""]], object)}, {}, Deadline(60))
     connection.close()
 
 
@@ -199,7 +181,7 @@ def packed(features):
 def test_a_request_takes_many_pairs_of_any_counts(url, features):
     def call(*rows):
         with contextlib.closing(Connection(url)) as connection:
-            return connection.infer_as_given("sift_cached", {"keys": np.array(rows, object)}, {}, Deadline(60))
+            return connection.infer("sift_cached", {"keys": np.array(rows, object)}, {}, Deadline(60))
 
     short, long, empty = features[0], features[7], features[-1]
     first = call([packed(short), packed(long)], [b"@0", b"@0"], [packed(empty), b"@1"])
@@ -282,10 +264,10 @@ def test_async_calls_run_together_and_leave_the_loop_free(url, client, small, fe
                 await asyncio.wait_for(anext(connected.match_many([small], "sift")), 1e-4)
             return turns, calls.result(), [matches async for matches in connected.match_many(pairs, "sift")]
 
-    before = batches_above_one(url, "sift")
+    before = batches_above_one(url, "sift~direct")
     turns, together, streamed = asyncio.run(main())
     assert turns > 10
-    assert batches_above_one(url, "sift") > before
+    assert batches_above_one(url, "sift~direct") > before
     assert {len(matches) for matches in together} == {len(client.match(*small, "sift"))}
     assert_right(streamed, pairs)
     with pytest.raises(ServerUnavailable):

@@ -125,9 +125,9 @@ def test_lifted_superglue_gives_the_exports_matches(client, folder, features, re
 
 def test_a_fixed_count_export_now_takes_any_count_and_batches(client, url, features, required):
     pairs = [list(map(best, features, (count, 450 - count))) for count in (200, 210, 220, 230)]
-    before = batches_above_one(url, "fixed_matcher")
+    before = batches_above_one(url, "fixed~direct")
     results = all_at_once([partial(client.match_features, *pair, "fixed") for pair in pairs * 4])
-    assert batches_above_one(url, "fixed_matcher") > before
+    assert batches_above_one(url, "fixed~direct") > before
     module = authors.module("superglue").SuperGlue({"weights": "outdoor"} | FIXED).eval()
     images = {f"image{side}": torch.empty(1, 1, 480, 640) for side in (0, 1)}
     with torch.inference_mode():

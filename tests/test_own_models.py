@@ -10,10 +10,10 @@ from matchserve_builder.own import photos as sample
 from matchserve_builder.own.build import build_own
 from matchserve_builder.own.matchers import UsersMatcher
 from matchserve_builder.own.source import Source
-from matchserve_runtime import loading
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
-from matchserve_runtime.padding import Pair
+from matchserve_runtime.model import open_model
+from matchserve_runtime.pipeline import Pipeline, succeeded
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.repository import Role, version_folder
 from support import authors, exports
@@ -71,7 +71,7 @@ def by_columns(*columns):
 
 def opened(folder, file, **options):
     manifest = build_own(folder, matcher=file, engine="onnxruntime", **options)
-    return loading.open_matcher(manifest, version_folder(folder, manifest.name, Role.MATCHER))
+    return Pipeline(open_model(manifest, version_folder(folder, manifest.name, Role.MATCHER), ["matcher"]))
 
 
 def assert_unpadded(matcher, features, counts, threshold=0):
@@ -79,9 +79,9 @@ def assert_unpadded(matcher, features, counts, threshold=0):
     expected, confidence = (
         x[0].numpy() for x in by_rows(*(torch.tensor(s.descriptors.T)[None] for s in (first, second)))
     )
-    (found,) = matcher.match([Pair(first, second, threshold)])
-    np.testing.assert_array_equal(found["matches0"][0], np.where(confidence > threshold, expected, -1))
-    np.testing.assert_allclose(found["matching_scores0"][0], confidence, atol=1e-4)
+    found, _ = succeeded(matcher.match([(first, second, Settings(1, 0, threshold))]).result()[0])
+    np.testing.assert_array_equal(found.matches, np.where(confidence > threshold, expected, -1))
+    np.testing.assert_allclose(found.matching_scores, confidence, atol=1e-4)
     (matched,) = np.nonzero(found["matches0"][0] >= 0)
     assert found["matches1"][0][found["matches0"][0][matched]].tolist() == matched.tolist()
     assert len(matched) > 20
@@ -234,7 +234,7 @@ def test_an_extractor_of_one_size_gets_resized_images(tmp_path):
     assert "it takes only 320x240, so images are resized" in "".join(lines)
     image = np.zeros((480, 960, 3), np.uint8)
     image[100:106, 600:609, 0] = 255
-    (found,) = loading.open_extractor(manifest, version_folder(tmp_path, "e", Role.EXTRACT)).extract(
+    (found,) = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector.extract(
         [(image, SETTINGS)]
     )
     assert found.keypoints[0].tolist() == [604, 102.5]

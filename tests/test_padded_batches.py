@@ -18,7 +18,7 @@ def test_a_batch_pads_and_unpads_as_its_pairs_do_alone(counts, seed):
     pairs = [padding.Pair(*map(side, both), random.random()) for both in counts]
     padded = padding.pad_all(pairs, 64)
     for pair, row in zip(pairs, padding.unstack(padded), strict=True):
-        np.testing.assert_equal(padding.narrowed(row, pair.longest), padding.pad(pair, pair.longest))
+        np.testing.assert_equal(row, padding.pad(pair, 64))
 
     # Whatever a matcher leaves in the padding must not come back.
     matched = {"matches": random.integers(0, 9, (len(pairs), 2, 64), np.int32), "matching_scores": padded["scores"]}

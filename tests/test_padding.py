@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from matchserve import Features
 from matchserve_builder.networks import BUCKETS
 from matchserve_runtime import padding
-from matchserve_runtime.batching import run_by_shape
 from matchserve_runtime.features import Features as ServerFeatures
-from matchserve_runtime.matcher import CPU_BATCH_KEYPOINTS
+from matchserve_runtime.plan import CPU_BATCH_KEYPOINTS
 from support import authors
 from support.compare import best, brute_force_ratio_test
 from support.running import all_at_once, batches_above_one
@@ -56,17 +55,19 @@ def test_alone(client, model, cases, counts):
     assert len(found) > 30 or min(counts) <= 2
 
 
-def test_batched_with_other_counts(client, url, model, cases):
+def test_batched_with_other_counts(public_client, url, model, cases):
     """On a CPU, a long pair runs alone even within Triton's batch. One such pair shows that for the slow model."""
     batched = [case for counts, case in cases.items() if model == "sift" or max(counts) <= CPU_BATCH_KEYPOINTS + 1]
     before = batches_above_one(url, f"{model}_matcher")
-    results = all_at_once([partial(client.match_features, *pair, model) for pair, _ in batched])
+    results = all_at_once([partial(public_client.match_features, *pair, model) for pair, _ in batched])
     for found, (_, expected) in zip(results, batched, strict=True):
         assert_as_expected(found, expected)
     assert batches_above_one(url, f"{model}_matcher") > before
 
 
-def test_each_request_of_a_batch_keeps_its_own_threshold(client, many_features):
+@pytest.mark.parametrize("route", ["client", "public_client"])
+def test_each_request_of_a_batch_keeps_its_own_threshold(request, route, many_features):
+    client = request.getfixturevalue(route)
     pair = [best(side, 200) for side in many_features]
     thresholds = [0.0, 0.2, 0.5, 0.9, 0.99] * 2
     call = partial(client.match_features, *pair, "superglue-outdoor")
@@ -81,10 +82,10 @@ def test_image_requests_share_batches_and_keep_their_settings(client, url, small
         partial(client.match, *small, "superglue-outdoor", max_keypoints=limit, resize=resize)
         for limit, resize in [(50, -1), (120, 250), (300, (301, 199)), (7, -1), (120, -1), (256, 200)]
     ]
-    before = batches_above_one(url, "superglue-outdoor")
+    before = batches_above_one(url, "superglue-outdoor~direct")
     for together, call in zip(all_at_once(calls), calls, strict=True):
         np.testing.assert_array_equal(together.matches0, call().matches0)
-    assert batches_above_one(url, "superglue-outdoor") > before
+    assert batches_above_one(url, "superglue-outdoor~direct") > before
 
 
 def test_many_copies_of_one_keypoint_do_not_overflow_sinkhorn(client, many_features):
@@ -112,14 +113,3 @@ def test_unpad_undoes_pad(count0, count1, seed):
     for index, side in enumerate(sides):
         np.testing.assert_array_equal(back[f"matches{index}"][0], side.keypoints)
         np.testing.assert_array_equal(back[f"matching_scores{index}"][0], side.scores)
-
-
-@given(st.lists(st.integers(0, 1000), max_size=60))
-def test_batches_hold_one_shape_and_keep_the_order(jobs):
-    def run(shape, batch):
-        assert {job % 5 for job in batch} == {shape}
-        assert len(batch) in (1, 2, 4, 8)
-        assert len(batch) <= 1 + 2 * shape
-        return [-job for job in batch]
-
-    assert run_by_shape(jobs, lambda job: job % 5, lambda shape: 1 + 2 * shape, run) == [-job for job in jobs]

@@ -22,7 +22,7 @@ from tritonclient.utils import InferenceServerException
 from matchserve import Client
 from matchserve.connection import Connection, Deadline
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.feature_cache import CPU_MEGABYTES
+from matchserve_runtime.slots import CPU_MEGABYTES
 from matchserve_server.launch import executable, server
 from matchserve_server.launch.endpoints import Tls
 from matchserve_server.launch.server import running_server
@@ -247,8 +247,8 @@ def fill_cache(url, features):
     for index in range(CPU_MEGABYTES + 10):
         arrays = {name: getattr(features, name) for name in ("keypoints", "scores", "descriptors")}
         arrays["image_size"] = np.array([800, 500 + index], np.int32)
-        inputs = {f"{name}{side}": array for name, array in arrays.items() for side in (0, 1)}
-        connection.infer("superglue-outdoor_pad", inputs | {"keys": np.array([b"", b""], object)}, {}, Deadline(60))
+        inputs = {f"{name}{side}": array[None] for name, array in arrays.items() for side in (0, 1)}
+        connection.infer("superglue-outdoor_pad", inputs | {"keys": np.array([[b"", b""]], object)}, {}, Deadline(60))
     connection.close()
 
 

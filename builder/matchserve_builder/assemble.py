@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from matchserve_builder import layout, stock
-from matchserve_builder.configs import config_text
+from matchserve_builder.configs import configs_digest
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import build_plan
-from matchserve_runtime import check, loading
+from matchserve_runtime import check
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.model import open_model
+from matchserve_runtime.pipeline import Pipeline
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import roles_of
 
 Report = Callable[[str], object]
 
@@ -42,12 +43,12 @@ def assemble(
     The repository changes only once everything else has succeeded.
     """
     name, manifest = manifest.name, stock.place(manifest, report)
-    # The same weights make the same model, whatever folder they are in.
-    described = dataclasses.replace(manifest, weights=None).to_json()
-    described += "".join(config_text(manifest, role) for role in roles_of(manifest))
+    # The same weights give the same results, whatever folder they are in and however Triton is tuned.
+    described = dataclasses.replace(manifest, weights=None, configs="").to_json()
     manifest = dataclasses.replace(manifest, fingerprint=digest(described.encode()))
+    manifest = dataclasses.replace(manifest, configs=configs_digest(manifest))
     installed = None if force else layout.installed_manifest(repository, name)
-    if installed and installed.fingerprint == manifest.fingerprint:
+    if installed and (installed.fingerprint, installed.configs) == (manifest.fingerprint, manifest.configs):
         report(f"{name} in {repository} is up to date")
         return installed
 
@@ -91,9 +92,6 @@ def _write_networks(
 
 def _checked(manifest: Manifest, folder: Path, reference: check.Reference, report: Report) -> Manifest:
     report("Checking against ONNX Runtime fp32" + (f", after compiling for the {manifest.gpu}" if manifest.gpu else ""))
-    shares: dict[str, float] = {}
-    if "extractor" in manifest.networks:
-        shares |= check.check_extractor(manifest, loading.open_extractor(manifest, folder), reference)
-    shares |= check.check_matcher(manifest, loading.open_matcher(manifest, folder), reference)
+    shares = check.check_networks(Pipeline(open_model(manifest, folder)), reference)
     report("Agreement: " + "; ".join(f"{case} {share:.1%}" for case, share in shares.items()))
     return dataclasses.replace(manifest, check=shares)

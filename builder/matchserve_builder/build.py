@@ -24,7 +24,6 @@ def build(
     precision: str | None = None,
     backend: str = PYTHON_BACKEND,
     no_kernels: bool = False,
-    low_memory: bool = False,
     force: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
@@ -61,7 +60,6 @@ def build(
         weights=None if weights is None else str(weights.absolute()),
         backend=backend,
         no_kernels=no_kernels,
-        low_memory=low_memory,
     )
     forms = {role: partial(fused, tensors[role]) for role, fused in recipe.fused.items()}
     manifest, fused_contents = fusing.with_kernels(manifest, forms, report)

@@ -1,6 +1,7 @@
 """Triton's config for each model, generated from the manifest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,41 +10,52 @@ from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from matchserve_builder import stock
+from matchserve_runtime.files import digest
+from matchserve_runtime.model import ROLES
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, TensorSpec
-from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND, Manifest, TensorSpec
+from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role, roles_of
 
 MAX_BATCH_SIZE = 16
 # Larger batches of images gain little, and lengthen the tail of the latencies, since all wait for the last.
 # Keys are small, and what bounds NAME_cached is the time that its caller's Python spends on each request.
-FUSED_BATCH_SIZES = {Role.MATCH: 8, Role.CACHED: 64}
-# With fused kernels one process cannot keep a GPU busy: it spends about as long on the host.
-FUSED_INSTANCES = {Role.MATCH: 2, Role.MATCHER: 3, Role.PAD: 6, Role.UNPAD: 2}
-ENSEMBLE_STEPS = (Role.PAD, Role.MATCHER, Role.UNPAD)
+FUSED_BATCH_SIZES = {Role.MATCH: 8, Role.EXTRACT: 8, Role.DIRECT: 8, Role.CACHED: 64}
+# Triton hands a process its next batch only once the last is answered, so a lone one leaves a GPU idle in between.
+FUSED_INSTANCES = {Role.DIRECT: 2, Role.PAD: 3}
+PADDING_STEPS = (Role.PAD, Role.MATCHER, Role.UNPAD)
 
 Specs = list[TensorSpec]
 
 
 def networks_of(manifest: Manifest, role: Role) -> list[str]:
     """The networks that a Triton model runs, and so keeps beside its manifest."""
-    wanted = {Role.MATCH: ["extractor", "matcher"], Role.EXTRACT: ["extractor"], Role.MATCHER: ["matcher"]}
-    wanted[Role.CACHED] = [] if _is_ensemble(manifest, role) else ["matcher"]
-    return [network for network in wanted.get(role, ()) if network in manifest.networks]
+    if _steps(manifest, role) or role in (Role.PAD, Role.UNPAD):
+        return []
+    wanted = {Role.MATCH: ROLES, Role.DIRECT: ROLES, Role.EXTRACT: ("extractor",)}.get(role, ("matcher",))
+    return [network for network in wanted if network in manifest.networks]
 
 
-def _is_ensemble(manifest: Manifest, role: Role) -> bool:
-    """NAME_cached keeps its features on the GPU where kernels can read them there. Else it costs no process."""
-    return role is Role.FEATURES or (role is Role.CACHED and not manifest.is_fused)
+def _steps(manifest: Manifest, role: Role) -> Sequence[Role]:
+    """Those of an ensemble. NAME_cached keeps its features on the GPU where kernels can read them there."""
+    if role in (Role.MATCH, Role.EXTRACT):
+        return [Role.DIRECT] if Role.DIRECT in roles_of(manifest) else []
+    return PADDING_STEPS if role is Role.FEATURES or (role is Role.CACHED and not manifest.is_fused) else []
 
 
 def _instances(manifest: Manifest, role: Role) -> int:
     # A whole plan needs gigabytes of scratch memory in each process.
     all_fused = all(manifest.networks[network].kernels for network in networks_of(manifest, role))
-    return FUSED_INSTANCES.get(role, 1) if manifest.is_fused and all_fused and not manifest.low_memory else 1
+    return FUSED_INSTANCES.get(role, 1) if manifest.is_fused and all_fused else 1
+
+
+def configs_digest(manifest: Manifest) -> str:
+    """Of those that this release writes."""
+    current = replace(manifest, configs="current")
+    return digest("".join(config_text(current, role) for role in roles_of(current)).encode())
 
 
 def runs_python(manifest: Manifest, role: Role) -> bool:
-    return not _is_ensemble(manifest, role) and not stock.runs(manifest, role)
+    return not _steps(manifest, role) and not stock.runs(manifest, role)
 
 
 def config_text(manifest: Manifest, role: Role) -> str:
@@ -52,11 +64,11 @@ def config_text(manifest: Manifest, role: Role) -> str:
     if manifest.is_fused:
         largest_batch = FUSED_BATCH_SIZES.get(role, largest_batch)
     config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=largest_batch)
-    is_ensemble = _is_ensemble(manifest, role)
+    is_ensemble = bool(_steps(manifest, role))
     for spec in inputs:
         fields = _fields(spec)
         # A key stands in for features. NAME_features has no optional input, which perf_analyzer would refuse.
-        optional = role is Role.PAD or (role is Role.CACHED and spec.name != "keys")
+        optional = role in (Role.PAD, Role.DIRECT) or (role is Role.CACHED and spec.name != "keys")
         # Ragged inputs let requests of different counts share a batch.
         config.input.add(**fields, allow_ragged_batch=-1 in fields["dims"] and not is_ensemble, optional=optional)
     for spec in outputs:
@@ -66,7 +78,7 @@ def config_text(manifest: Manifest, role: Role) -> str:
         config.parameters[FINGERPRINT_PARAMETER].string_value = manifest.fingerprint
     if is_ensemble:
         config.platform = "ensemble"
-        _wire_ensemble(config, manifest)
+        _wire_ensemble(config, manifest, _steps(manifest, role))
     elif stock.runs(manifest, role):
         stock.configure_matcher(config, manifest)
     else:
@@ -93,29 +105,46 @@ def _tensors(manifest: Manifest, role: Role) -> tuple[Specs, Specs]:
     def both(specs: Sequence[TensorSpec]) -> Specs:
         return [TensorSpec(f"{one.name}{side}", one.dtype, one.shape) for side in (0, 1) for one in specs]
 
-    image, computed_by = spec("image", "object", 1), spec("computed_by", "object", 1)
+    def sided(specs: Sequence[TensorSpec]) -> Specs:
+        """For one image, and for two."""
+        return [*specs, *both(specs)]
+
+    image, origin = spec("image", "object", 1), [spec("computed_by", "object", 1), spec("fingerprint", "object", 1)]
     points = [spec("keypoints", "float32", "n", 2), spec("scores", "float32", "n"), spec("image_size", "int32", 2)]
-    features = [*points, spec("descriptors", "float32", manifest.descriptor_width, "n")]
-    view = [spec("view_size", "int32", 2), spec("view_to_image", "float64", 2, 3)]
-    matches = [*both([spec("matches", "int32", "n"), spec("matching_scores", "float32", "n")]), computed_by]
+    descriptors = spec("descriptors", "float32", manifest.descriptor_width, "n")
+    view_size, view_to_image = spec("view_size", "int32", 2), spec("view_to_image", "float64", 2, 3)
+    features = [*points, descriptors]
+    matches = [*both([spec("matches", "int32", "n"), spec("matching_scores", "float32", "n")]), *origin]
     keys, cached_keys = spec("keys", "object", 2), spec("cached_keys", "object", 2)
     matcher = manifest.networks["matcher"]
+
+    direct_inputs, direct_outputs = [spec("handoff", "uint8", "n")], [spec("handoff_reply", "uint8", "n"), *matches]
+    if manifest.detector:
+        direct_inputs += sided([image, spec("file", "uint8", "n")])
+        direct_outputs += [*sided([*points, view_size]), descriptors, view_to_image]
+    # Whoever chose the stock backend wants features to go through it.
+    if manifest.backend != STOCK_BACKEND:
+        direct_inputs += both([*points, replace(descriptors, dtype=manifest.descriptor_type)])
     return {
         Role.MATCH: (both([image]), both(points) + matches),
-        Role.EXTRACT: ([image], [*features, *view, computed_by]),
+        Role.EXTRACT: ([image], [*features, view_size, view_to_image, *origin]),
         Role.FEATURES: (both(features), matches),
         Role.CACHED: ([*both(features), keys], [*matches, cached_keys]),
+        Role.DIRECT: (direct_inputs, direct_outputs),
         Role.PAD: ([*both(features), keys], [*matcher.inputs, cached_keys]),
         Role.MATCHER: (matcher.inputs, matcher.outputs),
         Role.UNPAD: ([*matcher.outputs, spec("counts", "int32", 2)], matches),
     }[role]
 
 
-def _wire_ensemble(config: Any, manifest: Manifest) -> None:
-    public = {tensor.name for tensor in (*config.input, *config.output)}
-    unused = {"keys", "cached_keys"} - public
-    for role in ENSEMBLE_STEPS:
+def _wire_ensemble(config: Any, manifest: Manifest, steps: Sequence[Role]) -> None:
+    inputs, outputs = ({tensor.name for tensor in side} for side in (config.input, config.output))
+    for role in steps:
         step = config.ensemble_scheduling.step.add(model_name=role.model_name(manifest.name), model_version=-1)
-        for wiring, specs in zip((step.input_map, step.output_map), _tensors(manifest, role), strict=True):
-            names = [spec.name for spec in specs if spec.name not in unused]
-            wiring.update({name: name if name in public else f"padded_{name}" for name in names})
+        sides = zip((step.input_map, step.output_map), _tensors(manifest, role), (inputs, outputs), strict=True)
+        for wiring, specs, public in sides:
+            for spec in specs:
+                if spec.name in public:
+                    wiring[spec.name] = spec.name
+                elif role is not Role.DIRECT and spec.name not in ("keys", "cached_keys"):
+                    wiring[spec.name] = f"padded_{spec.name}"

@@ -2,17 +2,18 @@
 
 import onnx
 
-from matchserve_runtime.extractors.tiles import SMALLEST_SIDE
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import MAX_KEYPOINTS
 from matchserve_runtime.store.manifest import Network, TensorSpec
+from matchserve_runtime.tiles import SMALLEST_SIDE
 
 BUCKETS = [256, 512, 1024, 2048, MAX_KEYPOINTS]
 
-# Width, height and largest batch. They fit the common sizes and the default resize, landscape and portrait.
+# Width, height and largest batch. These fit photos of 16:9, and of 3:2 or 4:3, at the default resize.
+CAMERA_CANVASES = [[1600, 912, 1], [912, 1600, 1], [1600, 1200, 1], [1200, 1600, 1]]
 CANVASES = [
     [640, 480, 2], [480, 640, 2], [800, 800, 1], [1024, 768, 1], [768, 1024, 1],
-    [1280, 1024, 1], [1024, 1280, 1], [1600, 1200, 1], [1200, 1600, 1],
+    [1280, 1024, 1], [1024, 1280, 1], *CAMERA_CANVASES,
 ]  # fmt: skip
 
 RANGES = {

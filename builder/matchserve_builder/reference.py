@@ -2,20 +2,24 @@
 
 import dataclasses
 import importlib.util
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 
 from matchserve_builder import networks
-from matchserve_builder.presets import Graphs
+from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
-from matchserve_runtime.engines.onnx_runtime import OnnxRunner
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.extractors.table import DETECTORS, takes_colour
-from matchserve_runtime.imaging.images import load_view
-from matchserve_runtime.matcher import Matcher
+from matchserve_runtime.features import Features
+from matchserve_runtime.imaging.decoding import open_image
+from matchserve_runtime.imaging.photos import Photo
+from matchserve_runtime.model import model_from, takes_colour
+from matchserve_runtime.pipeline import Pipeline, succeeded
+from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 
 # Agreeing on fewer matches than this would show little.
@@ -33,23 +37,34 @@ def sample_photos() -> tuple[Path, Path]:
 
 def views(colour: bool = False) -> list[Array]:
     """The second is turned and cut to odd sides, so that neither position nor padding can stand in for appearance."""
-    left, right = (load_view(path.read_bytes(), (-1,), str(path), colour).pixels for path in sample_photos())
+    left, right = (open_image(path.read_bytes()).decode(colour) for path in sample_photos())
     turn = cv2.getRotationMatrix2D((300, 220), 12, 0.9)
     return [np.ascontiguousarray(left[:480, :640]), cv2.warpAffine(right, turn, (603, 437))]
 
 
-def compute_reference(manifest: Manifest, fp32_graphs: Graphs) -> check.Reference:
-    plain = dataclasses.replace(manifest, engine=ONNX_RUNTIME, canvases=[])
-    runners = {}
-    for role, model in fp32_graphs.items():
-        content = model.SerializeToString()
-        runners[role] = OnnxRunner(networks.describe(role, model, content), content)
-    extractor = DETECTORS[str(manifest.detector)](plain, lambda: runners["extractor"])
+class InFp32:
+    """Graphs in ONNX Runtime, unpadded, by role. It is an `Extractor` too."""
 
-    images = views(takes_colour(manifest))
-    features = extractor.extract([(image, check.SETTINGS) for image in images])
-    matched = Matcher(plain, runners["matcher"]).match([check.pair_of(features, count) for count in check.COUNTS])
-    matches, confidences = ([result[name][0] for result in matched] for name in ("matches0", "matching_scores0"))
+    def __init__(self, manifest: Manifest, graphs: Mapping[str, onnx.ModelProto]) -> None:
+        contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
+        # The pipeline takes the type of its descriptors from a matcher, whether or not it runs one.
+        described = {"matcher": networks.describe("matcher", ratio_test_graph(manifest.descriptor_width), b"")}
+        described |= {role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()}
+        plain = dataclasses.replace(manifest, engine=ONNX_RUNTIME, canvases=[], networks=described)
+        roles = {"extractor", *graphs}
+        self.pipeline = Pipeline(model_from(plain, lambda file, _: contents[Path(file).stem], roles))
+
+    def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
+        jobs = [(Photo.of_pixels(image), settings) for image, settings in images]
+        return list(map(succeeded, self.pipeline.extract(jobs).result()))
+
+
+def compute_reference(manifest: Manifest, fp32_graphs: Mapping[str, onnx.ModelProto]) -> check.Reference:
+    plain, images = InFp32(manifest, fp32_graphs), views(takes_colour(manifest))
+    features = plain.extract([(image, check.SETTINGS) for image in images])
+    jobs = [(features[0][:count], features[1][:count], check.SETTINGS) for count in check.COUNTS]
+    matched = [succeeded(result)[0] for result in plain.pipeline.match(jobs).result()]
+    matches, confidences = [side.matches for side in matched], [side.matching_scores for side in matched]
     fewest = min(np.count_nonzero(partners >= 0) for partners in matches)
     if fewest < FEWEST_MATCHES:
         raise BadInput(f"these weights find only {fewest} matches between two views of one scene; give trained ones")

@@ -7,7 +7,7 @@ from matchserve_cli import own_models
 from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, user_path
 
 # The options that presets and a user's own files have in common.
-CHOICES = ("engine", "precision", "backend", "no_kernels", "low_memory", "force")
+CHOICES = ("engine", "precision", "backend", "no_kernels", "force")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="default: fp16 for TensorRT, else fp32")
     parser.add_argument(
         "--no-kernels", action="store_true", help="let TensorRT run all of each network, without our fused kernels"
-    )
-    parser.add_argument(
-        "--low-memory", action="store_true", help="run one instance of each part, so that SuperGlue fits a 4 GB GPU"
     )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     own_models.add_arguments(parser)

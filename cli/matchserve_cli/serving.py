@@ -11,10 +11,10 @@ from typing import Any
 
 from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, build_default_model, say, user_path
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.settings import Settings
-from matchserve_runtime.store.repository import Role, model_names, version_folder
+from matchserve_runtime.settings import RESIZE_FILTERS, Settings
+from matchserve_runtime.store.repository import Role, model_names, roles_of, version_folder
 
-SETTINGS = ("resize", "max_keypoints", "keypoint_threshold", "match_threshold")
+SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
 HEADERS_VARIABLE = "MATCHSERVE_HEADERS"
 TLS_FILES = {
     "ca": "the certificate of the server's authority (default: the public ones)",
@@ -22,7 +22,7 @@ TLS_FILES = {
     "key": "its key (default: in the same file)",
 }
 TLS_FIELDS = (*TLS_FILES, "server_name")
-# Without Role.MATCH, which would load both networks a second time.
+# Without Role.MATCH, which in a build that has no NAME~direct would load both networks a second time.
 ROLES_FOR_SETS = (Role.EXTRACT, Role.FEATURES, Role.CACHED, Role.PAD, Role.MATCHER, Role.UNPAD)
 
 
@@ -35,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--resize",
         metavar="SIZE",
         help="-1 to keep the size, LONG_SIDE, or W H (default: shrink what is over 1600 pixels long)",
+    )
+    parser.add_argument(
+        "--resize-filter",
+        choices=RESIZE_FILTERS,
+        help="how to shrink: linear gives SuperGlue's authors' pixels (default: area, and linear for eval)",
     )
     parser.add_argument("--max-keypoints", type=int, metavar="N", help="for each image, up to 4096")
     parser.add_argument("--keypoint-threshold", type=float, metavar="T", help="the weakest keypoint to keep")
@@ -54,6 +59,7 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="'NAME: VALUE'",
         help=f"for every request. Keep a secret in @FILE or ${HEADERS_VARIABLE}, with a header on each line",
     )
+    group.add_argument("--trusted-network", action="store_true", help="let a secret header go without TLS")
     group.add_argument(
         "--reconnect-seconds", type=float, metavar="S", help="how long to wait for a server that is lost (default: 30)"
     )
@@ -63,7 +69,7 @@ def client_options(options: argparse.Namespace) -> dict[str, Any]:
     """`Client`'s keyword arguments."""
     from matchserve import Tls
 
-    flags = ["tls", *(f"tls_{name}" for name in TLS_FIELDS), "header", "reconnect_seconds"]
+    flags = ["tls", *(f"tls_{name}" for name in TLS_FIELDS), "header", "trusted_network", "reconnect_seconds"]
     given = [flag for flag in flags if getattr(options, flag) is not None and getattr(options, flag) is not False]
     if options.url is None:
         if given:
@@ -71,6 +77,7 @@ def client_options(options: argparse.Namespace) -> dict[str, Any]:
         # Nothing would start a private server again.
         return {"timeout": options.timeout, "reconnect_seconds": 0}
     chosen = {"timeout": options.timeout, "headers": _headers(options.header or [])}
+    chosen["trusted_network"] = options.trusted_network
     if any(flag.startswith("tls") for flag in given):
         chosen["tls"] = Tls(**{name: getattr(options, f"tls_{name}") for name in TLS_FIELDS})
     if options.reconnect_seconds is not None:
@@ -127,7 +134,7 @@ def server_for(
 
     model = model or _choose_model(options.repository, options.model)
     manifest = Manifest.read(version_folder(options.repository, model))
-    for role in roles:
+    for role in [role for role in roles_of(manifest) if role in (*roles, Role.DIRECT)]:
         if not (folder := version_folder(options.repository, model, role)).is_dir():
             raise BadInput(f"{folder.parent} is missing; rebuild the model with `{manifest.rebuild_command}`")
     say(f"Starting a private Triton with {model}; to skip this wait, run `matchserve serve` and pass --url")

@@ -22,7 +22,10 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        return bool(re.fullmatch(r"localhost|127\.[\d.]+|\[::1\]", self.host))
+        """The addresses that a server listens on to hear everyone also lead to this machine."""
+        return bool(
+            re.fullmatch(r"(?i)localhost\.?|127\.[\d.]+|0\.0\.0\.0|\[[0:]+1?\]|\[::ffff:127\.[\d.]+\]", self.host)
+        )
 
 
 def parse(url: str | Sequence[str]) -> list[Address]:

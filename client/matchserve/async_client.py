@@ -62,9 +62,17 @@ class AsyncClient:
         timeout: float = DEFAULT_TIMEOUT,
         tls: bool | Tls = False,
         headers: Mapping[str, str] | None = None,
+        trusted_network: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
-        self._client = Client(url, timeout=timeout, tls=tls, headers=headers, reconnect_seconds=reconnect_seconds)
+        self._client = Client(
+            url,
+            timeout=timeout,
+            tls=tls,
+            headers=headers,
+            trusted_network=trusted_network,
+            reconnect_seconds=reconnect_seconds,
+        )
         self._threads = ThreadPoolExecutor(CALLS_AT_ONCE, thread_name_prefix="matchserve")
 
     async def __aenter__(self) -> "AsyncClient":

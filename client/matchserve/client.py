@@ -1,27 +1,31 @@
 """The Python client."""
 
+import os
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from matchserve import images, many
-from matchserve.connection import DEFAULT_PORT, Connection, Deadline, Tensors, UnknownModel
-from matchserve.errors import InputError
+from matchserve.connection import DEFAULT_PORT, BuildChanged, Connection, Deadline, Tensors, UnknownModel
+from matchserve.direct import Direct, file_of
+from matchserve.errors import InputError, MatchserveError
 from matchserve.images import ImageLike
 from matchserve.many import Pair
-from matchserve.results import Features, Matches, View
+from matchserve.results import Features, Matches
 from matchserve.retries import RECONNECT_SECONDS
 from matchserve.security import Tls
-from matchserve.server_cache import ServerCache
-from matchserve.tensors import as_inputs, feature_tensors, matches_between
+from matchserve.server_cache import NO_KEYPOINTS, ServerCache
+from matchserve.tensors import as_inputs, feature_tensors, features_from, matches_between, matches_from, origin_of
 
 DEFAULT_TIMEOUT = 120.0
 SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached"}
 IN_FLIGHT = 32
+# gRPC does not say which server answered, but requests go round up to this many.
+SERVERS_COMPARED = 16
 RELOAD = "and restart it, or serve with --reload"
 
 Answer = TypeVar("Answer")
@@ -33,11 +37,13 @@ class Client:
 
     Requests go in turn to each address of `url`: a list, HOST:PORT,HOST:PORT, or a name with several DNS records.
     A busy server is tried again until the timeout, and one that has gone away for up to `reconnect_seconds`.
-    `tls` is True or a `Tls`, and `headers` go with every request.
+    `tls` is True or a `Tls`, and `headers` go with every request. One that holds a secret goes to another machine
+    without TLS only if `trusted_network`. A Client can be pickled, and used in a forked child.
 
     Settings left as None take the model's defaults. `model` may be left out where the server has only one.
     `resize` is -1 to keep the size, the length of the long side, or (width, height); by default only images over
-    1600 pixels long are shrunk. `timeout` is in seconds, for the whole call.
+    1600 pixels long are shrunk. `resize_filter` is "area", or "linear" for the pixels that SuperGlue's authors used.
+    `timeout` is in seconds, for the whole call.
     """
 
     def __init__(
@@ -47,11 +53,30 @@ class Client:
         timeout: float = DEFAULT_TIMEOUT,
         tls: bool | Tls = False,
         headers: Mapping[str, str] | None = None,
+        trusted_network: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
         self._timeout = timeout
-        self._connection = Connection(url, tls=tls, headers=headers, reconnect_seconds=reconnect_seconds)
+        options = {"tls": tls, "trusted_network": trusted_network, "reconnect_seconds": reconnect_seconds}
+        self._connect = partial(Connection, url, headers=headers, **options)  # type: ignore[arg-type]
         self._only_model: dict[str, str] = {}
+        self._links: dict[int, tuple[Connection, Direct]] = {}
+        self._link()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own connection when it is first used."""
+        return vars(self) | {"_links": {}}
+
+    def _link(self) -> tuple[Connection, Direct]:
+        """This process's. A forked child must neither use nor close its parent's."""
+        if (link := self._links.get(os.getpid())) is None:
+            connection = self._connect()
+            link = self._links.setdefault(os.getpid(), (connection, Direct(connection)))
+        return link
+
+    @property
+    def _connection(self) -> Connection:
+        return self._link()[0]
 
     def __enter__(self) -> "Client":
         return self
@@ -60,7 +85,8 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._connection.close()
+        for part in self._link():
+            part.close()
 
     def models(self, *, timeout: float | None = None) -> list[str]:
         """The names that `match` takes as `model`."""
@@ -73,6 +99,7 @@ class Client:
         model: str | None = None,
         *,
         resize: Resize | None = None,
+        resize_filter: str | None = None,
         max_keypoints: int | None = None,
         keypoint_threshold: float | None = None,
         match_threshold: float | None = None,
@@ -80,25 +107,13 @@ class Client:
     ) -> Matches:
         settings = {
             "resize": resize,
+            "resize_filter": resize_filter,
             "max_keypoints": max_keypoints,
             "keypoint_threshold": keypoint_threshold,
             "match_threshold": match_threshold,
         }
         model, answer = self._send_images("match", model, {"image0": image0, "image1": image1}, settings, timeout)
-        return Matches(
-            keypoints0=answer["keypoints0"],
-            keypoints1=answer["keypoints1"],
-            scores0=answer["scores0"],
-            scores1=answer["scores1"],
-            matches0=answer["matches0"],
-            matches1=answer["matches1"],
-            matching_scores0=answer["matching_scores0"],
-            matching_scores1=answer["matching_scores1"],
-            image_size0=_size(answer["image_size0"]),
-            image_size1=_size(answer["image_size1"]),
-            model=model,
-            computed_by=answer["computed_by"].item().decode(),
-        )
+        return matches_from(answer, model)
 
     def extract(
         self,
@@ -106,21 +121,19 @@ class Client:
         model: str | None = None,
         *,
         resize: Resize | None = None,
+        resize_filter: str | None = None,
         max_keypoints: int | None = None,
         keypoint_threshold: float | None = None,
         timeout: float | None = None,
     ) -> Features:
-        settings = {"resize": resize, "max_keypoints": max_keypoints, "keypoint_threshold": keypoint_threshold}
+        settings = {
+            "resize": resize,
+            "resize_filter": resize_filter,
+            "max_keypoints": max_keypoints,
+            "keypoint_threshold": keypoint_threshold,
+        }
         model, answer = self._send_images("extract", model, {"image": image}, settings, timeout)
-        return Features(
-            answer["keypoints"],
-            answer["scores"],
-            answer["descriptors"],
-            _size(answer["image_size"]),
-            view=View(_size(answer["view_size"]), answer["view_to_image"]),
-            model=model,
-            computed_by=answer["computed_by"].item().decode(),
-        )
+        return features_from(answer, model)
 
     def match_features(
         self,
@@ -142,6 +155,7 @@ class Client:
         model: str | None = None,
         *,
         resize: Resize | None = None,
+        resize_filter: str | None = None,
         max_keypoints: int | None = None,
         keypoint_threshold: float | None = None,
         match_threshold: float | None = None,
@@ -151,14 +165,16 @@ class Client:
     ) -> Generator[Matches, None, None]:
         """The matches of each pair, in order, reading at most `in_flight` pairs ahead. `timeout` is for each request.
 
-        A side is an image or `Features`. One `Features` object crosses the wire once, so do not change its arrays
-        meanwhile. A bad pair raises in its turn, or goes to `on_error` and yields nothing.
+        A side is an image or `Features`. One `Features` object crosses the wire once, and arrays are copied as they
+        are read. A bad pair raises in its turn, or goes to `on_error` and yields nothing. So that results from
+        features can be combined, a change of the model's fingerprint among them raises.
         """
         if not (isinstance(in_flight, int | np.integer) and in_flight >= 1):
             raise InputError(f"in_flight is {in_flight!r}; give a whole number from 1 up")
         seconds = self._deadline(timeout).seconds
         extraction: dict[str, Any] = {
             "resize": resize,
+            "resize_filter": resize_filter,
             "max_keypoints": max_keypoints,
             "keypoint_threshold": keypoint_threshold,
             "timeout": timeout,
@@ -174,8 +190,15 @@ class Client:
         return matcher.run(pairs, int(in_flight), seconds, on_error)
 
     def identify(self, model: str | None = None, *, timeout: float | None = None) -> tuple[str, str]:
-        """The model's name, and a fingerprint of its build, which changes with its weights, engine and precision."""
-        return self._call("cached", model, timeout, self._connection.fingerprint)
+        """The model's name, and the fingerprint that its answers carry, which all the servers must share."""
+        probes = range(1 if self._connection.is_local else SERVERS_COMPARED)
+        answers = [self._send_features("cached", model, None, timeout, NO_KEYPOINTS) for _ in probes]
+        name, fingerprints = answers[0][0], {origin_of(answer)["fingerprint"] for _, answer in answers}
+        if len(fingerprints) > 1:
+            raise BuildChanged(name)
+        if not (fingerprint := fingerprints.pop()):
+            raise MatchserveError(f"the server at {self._connection.url} has an older matchserve; upgrade it")
+        return name, fingerprint
 
     def max_batch_size(self, model: str | None = None, *, timeout: float | None = None) -> int:
         """The most pairs of features that the server matches at once. Four times this `in_flight` keeps it busy."""
@@ -185,14 +208,14 @@ class Client:
         """Run a model from `matchserve convert`. Inputs are cast to its types, and scalars stay scalars."""
         deadline = self._deadline(timeout)
         try:
-            tensors = as_inputs(inputs, self._connection.input_types(model, deadline), model)
+            types = {name: dtype for name, (dtype, _) in self._connection.inputs(model, deadline).items()}
         except UnknownModel as error:
             served = ", ".join(self._connection.models_with_role("converted", deadline)) or "none"
             raise InputError(
                 f"the server at {self._connection.url} has no model {model!r} (its converted ones are {served}); "
                 f"add it with `matchserve convert` {RELOAD}"
             ) from error
-        return self._connection.infer_as_given(model, tensors, {}, deadline)
+        return self._connection.infer(model, as_inputs(inputs, types, model), {}, deadline)
 
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)
@@ -209,9 +232,20 @@ class Client:
         timeout: float | None,
     ) -> tuple[str, Tensors]:
         labels = {name: images.label_of(image, name) for name, image in given.items()}
-        inputs = {name: np.array([images.encode(image, labels[name])], object) for name, image in given.items()}
+        files = {name: file_of(image, labels[name]) for name, image in given.items()}
+        (connection, direct), parameters = self._link(), _parameters(settings)
+
+        def send(public: str, deadline: Deadline) -> Tensors:
+            if answer := direct.send_files(public.removesuffix(SUFFIXES[role]), files, parameters, deadline):
+                return answer
+            contents = {
+                name: x if isinstance(x, bytes) else images.encode(x.path, labels[name]) for name, x in files.items()
+            }
+            inputs = {name: np.array([[content]], object) for name, content in contents.items()}
+            return connection.infer(public, inputs, parameters, deadline)
+
         try:
-            return self._call(role, model, timeout, self._connection.infer, inputs, _parameters(settings))
+            return self._call(role, model, timeout, send)
         except InputError as error:
             # The server knows an image only by the name of its tensor.
             subject, _, rest = str(error).partition(" ")
@@ -222,9 +256,15 @@ class Client:
     def _send_features(
         self, role: str, model: str | None, match_threshold: float | None, timeout: float | None, inputs: Tensors
     ) -> tuple[str, Tensors]:
-        parameters = _parameters({"match_threshold": match_threshold})
+        (connection, direct), parameters = self._link(), _parameters({"match_threshold": match_threshold})
+
+        def send(public: str, deadline: Deadline) -> Tensors:
+            name = public.removesuffix(SUFFIXES[role])
+            answer = direct.send_features(name, inputs, parameters, deadline) if role == "features" else None
+            return answer or connection.infer(public, inputs, parameters, deadline)
+
         try:
-            return self._call(role, model, timeout, self._connection.infer_as_given, inputs, parameters)
+            return self._call(role, model, timeout, send)
         except InputError as error:
             # Triton itself refuses this one, in terms of its own shapes.
             found = re.search(rf"input '(descriptors\d)' for model '(.*)_{role}'. Expected \[-1,(\d+)", str(error))
@@ -236,14 +276,14 @@ class Client:
             ) from error
 
     def _call(
-        self, role: str, model: str | None, timeout: float | None, method: Callable[..., Answer], *arguments: object
+        self, role: str, model: str | None, timeout: float | None, method: Callable[[str, Deadline], Answer]
     ) -> tuple[str, Answer]:
         """The model's name, and its answer. If the server does not have it, the error lists those that it has."""
         deadline = self._deadline(timeout)
         if model is None:
             model = self._only_model.get(role) or self._find_only_model(role, deadline)
         try:
-            return model, method(f"{model}{SUFFIXES[role]}", *arguments, deadline)
+            return model, method(f"{model}{SUFFIXES[role]}", deadline)
         except UnknownModel as error:
             self._only_model.pop(role, None)
             served = ", ".join(self._models(role, deadline)) or "none"
@@ -269,7 +309,3 @@ def _text(setting: object) -> str:
     if isinstance(setting, Sequence | np.ndarray) and not isinstance(setting, str):
         return "x".join(map(str, setting))
     return str(setting)
-
-
-def _size(array: NDArray[Any]) -> tuple[int, int]:
-    return int(array[0]), int(array[1])

@@ -2,9 +2,9 @@
 
 import contextlib
 import re
+import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import grpc
@@ -14,6 +14,7 @@ from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2, service_pb2_gr
 from matchserve import addresses, security, wire
 from matchserve.addresses import DEFAULT_PORT, Address
 from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, ServerUnavailable
+from matchserve.forking import GATE
 from matchserve.retries import BUSY, RECONNECT_SECONDS, RESTRICTED, UNKNOWN_MODEL, Deadline, Retries
 from matchserve.security import Tls
 from matchserve.wire import Tensors
@@ -23,9 +24,10 @@ __all__ = ["DEFAULT_PORT", "BuildChanged", "Connection", "Deadline", "NotCached"
 CONNECT_MILLISECONDS = 5000
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
-FINGERPRINT_PARAMETER = "matchserve_fingerprint"
-# gRPC does not say which server answered, but requests that are sent together go round this many.
-SERVERS_COMPARED = 16
+# A server whose request ids start with this mixes the id into its cache keys.
+REQUEST_MARK = "matchserve:"
+# A server that has vanished is noticed this long after its last sign of life: the wait for a ping, then for its answer.
+KEEPALIVE_MILLISECONDS = 20_000, 10_000
 # What a failure to connect says about TLS, and the remedy.
 TLS_REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "give its authority's certificate with --tls-ca or Tls(ca=...), or renew its own",
@@ -47,8 +49,8 @@ class NotCached(MatchserveError):
 class BuildChanged(MatchserveError):
     def __init__(self, model: str) -> None:
         super().__init__(
-            f"{model} was rebuilt during this run, or differs between the servers; "
-            "run this again once they all have the same build"
+            f"{model} was rebuilt or upgraded during this run, or differs between the servers; "
+            "run this again once they all have the same build and release"
         )
 
 
@@ -59,6 +61,7 @@ class Connection:
         *,
         tls: bool | Tls = False,
         headers: Mapping[str, str] | None = None,
+        trusted_network: bool = False,
         reconnect_seconds: float = RECONNECT_SECONDS,
     ) -> None:
         servers = addresses.parse(url)
@@ -68,9 +71,13 @@ class Connection:
             raise InputError(f"reconnect_seconds is {reconnect_seconds!r}; give a number of seconds, or 0")
         self.url = ",".join(map(str, servers))
         self._tls, self._reconnect_seconds = bool(tls), reconnect_seconds
-        self._spreads = not _is_one_local_server(servers)
+        self.is_local = _is_one_local_server(servers)
+        self._request_id = REQUEST_MARK + secrets.token_hex(16)
         self._metadata = security.metadata(headers or {})
-        self._channel = _channel(servers, Tls() if tls is True else tls or None)
+        if not (tls or trusted_network or all(server.is_loopback for server in servers)):
+            security.require_no_secret(self._metadata, self.url)
+        with GATE:
+            self._channel = _channel(servers, Tls() if tls is True else tls or None)
         self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         # Without a serialiser, so that it takes and gives bytes.
         self._infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
@@ -80,36 +87,22 @@ class Connection:
 
     def close(self) -> None:
         self._closed.set()
-        self._channel.close()
+        with GATE:
+            self._channel.close()
 
     def infer(self, model: str, inputs: Tensors, parameters: Mapping[str, str], deadline: Deadline) -> Tensors:
-        """Tensors go and come without their batch axis."""
-        request = wire.encode(model, inputs, parameters, add_batch_axis=True)
-        return wire.decode(self._call(self._infer, request, deadline, model), drop_batch_axis=True)
-
-    def infer_as_given(self, model: str, inputs: Tensors, parameters: Mapping[str, str], deadline: Deadline) -> Tensors:
-        return wire.decode(self._call(self._infer, wire.encode(model, inputs, parameters), deadline, model))
+        request = wire.encode(model, inputs, parameters, self._request_id)
+        return wire.decode(self._call(self._infer, request, deadline, model))
 
     def ask(self, method: str, deadline: Deadline, about: str = "", **fields: object) -> Any:
         """Any other method of Triton's service, with the fields of its request. It waits for `about` to reload."""
         request = getattr(service_pb2, f"{method}Request")(**fields)
         return self._call(getattr(self._service, method), request, deadline, about)
 
-    def input_types(self, model: str, deadline: Deadline) -> dict[str, np.dtype[Any]]:
+    def inputs(self, model: str, deadline: Deadline) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+        """The type and shape of each."""
         inputs = self.ask("ModelMetadata", deadline, model, name=model).inputs
-        return {tensor.name: np.dtype(wire.numpy_type(tensor.datatype)) for tensor in inputs}
-
-    def fingerprint(self, model: str, deadline: Deadline) -> str:
-        """The one that all the servers give."""
-        configs = [self._config(model, deadline)]
-        if self._spreads:
-            ask = partial(self._service.ModelConfig.future, timeout=deadline.remaining, metadata=self._metadata)
-            answers = [ask(service_pb2.ModelConfigRequest(name=model)) for _ in range(SERVERS_COMPARED)]
-            configs += [answer.result().config for answer in answers if answer.code() == grpc.StatusCode.OK]
-        first, *others = {str(config.parameters[FINGERPRINT_PARAMETER].string_value) for config in configs}
-        if others:
-            raise BuildChanged(model.rpartition("_")[0])
-        return first
+        return {tensor.name: (np.dtype(wire.numpy_type(tensor.datatype)), tuple(tensor.shape)) for tensor in inputs}
 
     def max_batch_size(self, model: str, deadline: Deadline) -> int:
         return int(self._config(model, deadline).max_batch_size)
@@ -130,7 +123,8 @@ class Connection:
         retries = Retries(deadline, self._reconnect_seconds)
         while not self._closed.is_set():
             try:
-                response = method(request, timeout=deadline.remaining, metadata=self._metadata)
+                with GATE:
+                    response = method(request, timeout=deadline.remaining, metadata=self._metadata)
             except grpc.RpcError as error:
                 status = error.code().name
                 message = re.sub(r"^(in ensemble '[^']*', |\[request id: [^\]]*\] )+", "", error.details() or "")
@@ -150,7 +144,9 @@ class Connection:
 
     def _explain(self, status: str, message: str, deadline: Deadline) -> MatchserveError:
         # The others are another kind of Triton model, such as one of a built model's parts.
-        if re.match(rf"{UNKNOWN_MODEL}|expected \d+ inputs but got|unexpected inference input", message):
+        if re.match(
+            rf"{UNKNOWN_MODEL}|expected \d+ inputs but got|unexpected inference input|.* data-type is", message
+        ):
             return UnknownModel(message)
         if status == "NOT_FOUND":
             return NotCached(message)
@@ -204,6 +200,8 @@ def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
         # Its default, 30 s, would outlast the retries when a name moves to new machines.
         "grpc.dns_min_time_between_resolutions_ms": 3000,
     }
+    options["grpc.keepalive_time_ms"], options["grpc.keepalive_timeout_ms"] = KEEPALIVE_MILLISECONDS
+    options["grpc.http2.ping_timeout_ms"] = KEEPALIVE_MILLISECONDS[1]
     one_local_server = _is_one_local_server(servers)
     if not one_local_server:
         options["grpc.lb_policy_name"] = "round_robin"

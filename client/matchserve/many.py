@@ -4,13 +4,15 @@ import contextlib
 import reprlib
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from matchserve.batches import Batches
 from matchserve.errors import InputError
-from matchserve.images import ImageLike
-from matchserve.results import Features, Matches
+from matchserve.images import UNREADABLE, ImageLike, SupportsArray, encode
+from matchserve.results import Features, Matches, as_array
 from matchserve.server_cache import Outcome, ServerCache, Side, settle
 
 Pair = Sequence[ImageLike | Features]
@@ -22,6 +24,8 @@ FEWEST_KEYPOINTS, USUAL_KEYPOINTS = 256, 1024
 @dataclass(slots=True)
 class _Job:
     pair: Pair
+    # The same, with images copied that the caller could change before their turn.
+    copied: Pair
     # Those of its sides that are features.
     sides: list[Side]
     work: int = USUAL_KEYPOINTS**2
@@ -54,10 +58,10 @@ class Matcher:
     def _job(self, pair: Pair) -> _Job:
         sides = [self.cache.side(side) for side in pair if isinstance(side, Features)] if _is_pair(pair) else []
         if len(sides) < 2:
-            return _Job(pair, sides)
+            return _Job(pair, list(map(_copied, pair)) if _is_pair(pair) else pair, sides)
         keypoints = max(len(sides[0].features), len(sides[1].features), FEWEST_KEYPOINTS)
         new_bytes = sum(side.features.descriptors.nbytes for side in sides if side.is_new)
-        return _Job(pair, sides, keypoints**2, new_bytes, self.cache.largest_batch)
+        return _Job(pair, pair, sides, keypoints**2, new_bytes, self.cache.largest_batch)
 
     def _match(self, jobs: list[_Job]) -> list[Outcome]:
         if len(jobs[0].sides) == 2:
@@ -73,11 +77,24 @@ class Matcher:
     def _match_with_an_image(self, job: _Job) -> Outcome:
         if not _is_pair(job.pair):
             raise InputError(f"pairs holds {reprlib.repr(job.pair)}; give two images or Features for each pair")
-        first, second = job.pair
+        first, second = job.copied
         if not (isinstance(first, Features) or isinstance(second, Features)):
             return self.match_images(first, second)
-        sides = [job.sides[0] if isinstance(side, Features) else Side(self.extract(side)) for side in job.pair]
+        sides = [job.sides[0] if isinstance(side, Features) else Side(self.extract(side)) for side in job.copied]
         return self.cache.match([sides])[0]
+
+
+def _copied(side: Any) -> Any:
+    """What cannot be copied is left to be refused in its turn."""
+    with contextlib.suppress(*UNREADABLE):
+        if isinstance(side, bytearray | memoryview):
+            return bytes(side)
+        if isinstance(side, Image.Image):
+            # A copy would lose a TIFF's tags.
+            return encode(side, "image")
+        if isinstance(side, SupportsArray):
+            return np.array(as_array(side))
+    return side
 
 
 def _is_pair(pair: object) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from matchserve import npz
 from matchserve.errors import InputError
@@ -36,7 +36,10 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """One image's keypoints (N, 2), scores (N,), descriptors (D, N) and its (width, height)."""
+    """One image's keypoints (N, 2), scores (N,), descriptors (D, N) and its (width, height).
+
+    It holds read-only copies of the arrays, so the caller may reuse its own.
+    """
 
     keypoints: Floats
     scores: Floats
@@ -46,6 +49,7 @@ class Features:
     view: View | None = None
     model: str | None = None
     computed_by: str | None = None
+    fingerprint: str | None = None
 
     def __post_init__(self) -> None:
         keypoints, scores, descriptors, size = (
@@ -67,6 +71,10 @@ class Features:
             object.__setattr__(self, name, value)
         object.__setattr__(self, "image_size", (int(size[0]), int(size[1])))
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Through the constructor, so that a copy's arrays are read-only too."""
+        return Features, tuple(vars(self).values())
+
     def __len__(self) -> int:
         return len(self.keypoints)
 
@@ -77,9 +85,28 @@ class Features:
 
 def _numbers(name: str, value: ArrayLike) -> Floats:
     try:
-        return np.asarray(value, np.float32)
-    except (TypeError, ValueError) as error:
+        return frozen(as_array(value), np.float32)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} is not an array of numbers ({error}); give a NumPy array") from error
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """Also of a PyTorch tensor that has a gradient, is on a GPU, or is in bfloat16, which NumPy lacks."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype).endswith("bfloat16") else value
+    return np.asarray(value)
+
+
+def frozen(array: NDArray[Any], dtype: DTypeLike = None) -> NDArray[Any]:
+    """Read-only, and copied unless nothing can change it already."""
+    owner = array
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable and owner.base is not None:
+        owner = owner.base
+    is_fixed = isinstance(owner, bytes) or (isinstance(owner, np.ndarray) and not owner.flags.writeable)
+    array = np.asarray(array, dtype) if is_fixed else np.array(array, dtype, order="C")
+    array.flags.writeable = False
+    return array
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +127,18 @@ class Matches:
     model: str
     # The engine and the precision, such as "onnxruntime fp32".
     computed_by: str
+    # Of the build and the pipeline that ran it. Results that share one can be combined. An older server gives none.
+    fingerprint: str | None = None
+    # The most stored pixels that one of the detector's spans, where that is known.
+    pixel_size: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                object.__setattr__(self, name, frozen(value))
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Matches, tuple(vars(self).values())
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self.matches0 >= 0))

@@ -22,7 +22,7 @@ UNKNOWN_MODEL = "Request for unknown model"
 UNLOADED = re.compile("has no available versions|is not at ready state")
 LOST = re.compile(
     r"(?!failed to connect).*(Socket closed|Connection reset|Broken pipe|Stream removed|RST_STREAM|recvmsg|sendmsg"
-    r"|Stub process .* not healthy)"
+    r"|ping timeout|Stub process .* not healthy)"
 )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,9 @@ import grpc
 
 from matchserve.errors import InputError
 from matchserve.files import PathLike
+
+# The last is how Triton takes the key of a restricted API.
+SECRET_HEADER = re.compile("auth|cookie|credential|key|passw|secret|session|signature|token|^triton-grpc-protocol-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,3 +70,12 @@ def metadata(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
         if not (isinstance(value, str) and re.fullmatch("[ -~]*", value.strip())):
             raise InputError(f"the header {name} has a value that gRPC does not take; give one line of ASCII text")
     return tuple((name.lower(), value.strip()) for name, value in headers.items())
+
+
+def require_no_secret(headers: Iterable[tuple[str, str]], url: str) -> None:
+    for name, _ in headers:
+        if SECRET_HEADER.search(name):
+            raise InputError(
+                f"the header {name} would go to {url} unencrypted; add --tls or tls=True, or if nobody else can read "
+                "that network, say so with --trusted-network or trusted_network=True"
+            )

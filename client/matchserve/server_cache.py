@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from matchserve.connection import NotCached, UnknownModel
+from matchserve.connection import BuildChanged, NotCached, UnknownModel
 from matchserve.errors import InputError
 from matchserve.results import Features, Matches
-from matchserve.tensors import feature_tensors, matches_between
+from matchserve.tensors import feature_tensors, matches_between, origin_of
 from matchserve.wire import Joined, Tensors
 
 # Features inside an entry of `keys`: this mark, the width, the height and the count, then the three arrays.
@@ -20,8 +20,8 @@ PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")
 MOST_REQUEST_BYTES = 40 * 10**6
 # The second adds the features that the first missed, but it may go to a server that lacks others.
 TRIES_BY_KEY = 2
-# What a server of the first release says to a batch.
-ONE_PAIR_ONLY = "keys holds a batch of"
+# The least that NAME_cached can be asked.
+NO_KEYPOINTS = {"keys": np.array([[PACKED_HEADER.pack(PACKED_MARK, 1, 1, 0), b"@0"]], object)}
 
 Outcome = Matches | InputError
 
@@ -51,6 +51,7 @@ class ServerCache:
         self._send, self._ask_max_batch_size = send, max_batch_size
         self._entries: WeakKeyDictionary[Features, _Entry] = WeakKeyDictionary()
         self._max_batch_size: int | None = None
+        self._fingerprints: set[str | None] = set()
 
     @property
     def largest_batch(self) -> int:
@@ -87,8 +88,6 @@ class ServerCache:
         except InputError as error:
             if len(pairs) == 1 or isinstance(error.__cause__, UnknownModel):
                 return [error] * len(pairs)
-            if str(error).startswith(ONE_PAIR_ONLY):
-                self._max_batch_size = 1
         half = len(pairs) // 2
         return self._match_apart_on_failure(pairs[:half]) + self._match_apart_on_failure(pairs[half:])
 
@@ -97,6 +96,11 @@ class ServerCache:
             self._max_batch_size = self._ask_max_batch_size()
         sides = [side for pair in pairs for side in pair]
         model, answer = self._send_until_found(sides)
+        # Features from another model are the caller's own choice.
+        made = {side.features.fingerprint for side in sides if side.features.model == model} - {None}
+        self._fingerprints.update(made | {origin_of(answer)["fingerprint"]})
+        if len(self._fingerprints) > 1:
+            raise BuildChanged(model)
         for side, key in zip(sides, answer["cached_keys"].flat, strict=True):
             side.entry.key = key
         return [

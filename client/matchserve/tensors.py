@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from matchserve.errors import InputError
-from matchserve.results import Features, Matches
+from matchserve.results import Features, Matches, View, as_array, frozen
 from matchserve.wire import Tensors
 
 
@@ -24,23 +24,58 @@ def feature_tensors(features: Features, side: int) -> Tensors:
     }
 
 
+def origin_of(answer: Tensors, row: int = 0) -> dict[str, Any]:
+    """`computed_by` and `fingerprint`. A repository with no output for the second gives it as a line of the first."""
+    computed_by, _, fingerprint = answer["computed_by"][row, 0].decode().partition("\n")
+    fingerprint = answer["fingerprint"][row, 0].decode() if "fingerprint" in answer else fingerprint
+    return {"computed_by": computed_by, "fingerprint": fingerprint or None}
+
+
+def features_from(answer: Tensors, model: str) -> Features:
+    arrays = answer["keypoints"][0], answer["scores"][0], answer["descriptors"][0]
+    view = View(_size(answer["view_size"]), frozen(answer["view_to_image"][0]))
+    return Features(*arrays, _size(answer["image_size"]), view=view, model=model, **origin_of(answer))
+
+
+def matches_from(answer: Tensors, model: str) -> Matches:
+    names = "keypoints", "scores", "matches", "matching_scores"
+    fields: dict[str, Any] = {f"{name}{side}": answer[f"{name}{side}"][0] for name in names for side in (0, 1)}
+    fields |= {name: _size(answer[name]) for name in ("image_size0", "image_size1")}
+    if "view_size0" in answer:
+        sides = [(fields[f"image_size{side}"], _size(answer[f"view_size{side}"])) for side in (0, 1)]
+        fields["pixel_size"] = max(_pixel_size(*side) for side in sides)
+    return Matches(**fields, model=model, **origin_of(answer))
+
+
 def matches_between(features0: Features, features1: Features, model: str, answer: Tensors, row: int = 0) -> Matches:
     """Copies of one row without its padding, so that a result that is kept does not keep its whole batch."""
-    count0, count1 = len(features0), len(features1)
+    count0, count1, view0, view1 = len(features0), len(features1), features0.view, features1.view
+    sides = [(features0.image_size, view0.size), (features1.image_size, view1.size)] if view0 and view1 else []
     return Matches(
         keypoints0=features0.keypoints,
         keypoints1=features1.keypoints,
         scores0=features0.scores,
         scores1=features1.scores,
-        matches0=answer["matches0"][row, :count0].copy(),
-        matches1=answer["matches1"][row, :count1].copy(),
-        matching_scores0=answer["matching_scores0"][row, :count0].copy(),
-        matching_scores1=answer["matching_scores1"][row, :count1].copy(),
+        matches0=answer["matches0"][row, :count0],
+        matches1=answer["matches1"][row, :count1],
+        matching_scores0=answer["matching_scores0"][row, :count0],
+        matching_scores1=answer["matching_scores1"][row, :count1],
         image_size0=features0.image_size,
         image_size1=features1.image_size,
         model=model,
-        computed_by=answer["computed_by"][row, 0].decode(),
+        pixel_size=max((_pixel_size(*side) for side in sides), default=None),
+        **origin_of(answer, row),
     )
+
+
+def _size(array: NDArray[Any]) -> tuple[int, int]:
+    width, height = array[0].tolist()
+    return width, height
+
+
+def _pixel_size(image_size: tuple[int, int], view_size: tuple[int, int]) -> float:
+    """Long side to long side, since the view may be turned."""
+    return max(stored / seen for stored, seen in zip(sorted(image_size), sorted(view_size), strict=True))
 
 
 def as_inputs(given: Mapping[str, ArrayLike], types: Mapping[str, np.dtype[Any]], model: str) -> Tensors:
@@ -52,11 +87,12 @@ def as_inputs(given: Mapping[str, ArrayLike], types: Mapping[str, np.dtype[Any]]
 
 def _cast(name: str, value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
-        array = np.asarray(value)
+        array = as_array(value)
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{name} is not an array of numbers ({error}); give a NumPy array") from error
-    if dtype.kind != "f" and not np.array_equal(cast, array):
+    overflows = dtype.kind == "f" and array.dtype.kind in "fiu" and (np.isinf(cast) & ~np.isinf(array)).any()
+    if overflows or (dtype.kind != "f" and not np.array_equal(cast, array)):
         raise InputError(f"{name} has values that {dtype} cannot hold; give {dtype}")
     return cast

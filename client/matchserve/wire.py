@@ -28,15 +28,14 @@ class Joined:
     parts: Sequence[bytes | memoryview]
 
 
-def encode(model: str, inputs: Tensors, parameters: Mapping[str, str], *, add_batch_axis: bool = False) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model)
+def encode(model: str, inputs: Tensors, parameters: Mapping[str, str], request_id: str = "") -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     for name, text in parameters.items():
         request.parameters[name].string_param = text
     # A message's fields may be appended to it. That copies the contents once, and protobuf would three times.
     contents: list[Any] = []
     for name, array in inputs.items():
-        shape = (1, *array.shape) if add_batch_axis else array.shape
-        request.inputs.add(name=name, datatype=triton_type(array.dtype), shape=shape)
+        request.inputs.add(name=name, datatype=triton_type(array.dtype), shape=array.shape)
         if array.dtype.hasobject:
             pieces = [piece for item in array.flat for piece in _string(item)]
             contents += _field_header(sum(map(len, pieces))), *pieces
@@ -60,11 +59,11 @@ def _field_header(length: int) -> bytearray:
     return header
 
 
-def decode(message: bytes, *, drop_batch_axis: bool = False) -> Tensors:
+def decode(message: bytes) -> Tensors:
     response = service_pb2.ModelInferResponse.FromString(message)
     outputs = {}
     for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
-        shape, kind = output.shape[drop_batch_axis:], output.datatype
+        shape, kind = output.shape[:], output.datatype
         if kind == "BYTES":
             outputs[output.name] = np.array(list(_strings(content)), object).reshape(shape)
         else:

@@ -98,7 +98,7 @@ class Kernel:
         With `early`, a GPU that can will start the kernel while the one before it drains, so it must wait for that.
         """
         function = _function(self, int(checked(driver.cuCtxGetCurrent())))
-        values = list(map(_as_ctypes, arguments))
+        values = list(map(as_ctypes, arguments))
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
@@ -122,7 +122,7 @@ def _function(kernel: Kernel, context: int) -> Any:
     return function
 
 
-def _as_ctypes(argument: Any) -> Any:
+def as_ctypes(argument: Any) -> Any:
     # A 32-bit parameter reads the low half of a 64-bit value.
     if isinstance(argument, int):
         return ctypes.c_int64(argument)

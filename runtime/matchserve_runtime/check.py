@@ -13,10 +13,10 @@ import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.features import Features
-from matchserve_runtime.matcher import Matcher
-from matchserve_runtime.padding import Pair, bucket_for, pad, unpad
+from matchserve_runtime.imaging.photos import Photo
+from matchserve_runtime.padding import Pair, bucket_for, pad
+from matchserve_runtime.pipeline import Pipeline, succeeded
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 
@@ -68,31 +68,42 @@ def pair_of(features: list[Features], count: int, fixed_counts: Sequence[int] = 
     return Pair(features[0][:first], features[1][:second], SETTINGS.match_threshold)
 
 
-def check_extractor(manifest: Manifest, extractor: Extractor, reference: Reference) -> dict[str, float]:
-    settings = replace(SETTINGS, max_keypoints=max(map(len, reference.features)))
-    found = extractor.extract([(image, settings) for image in reference.images])
-    shares = map(_shared_keypoints, found, reference.features)
-    return _require(manifest, {f"extractor, {case}": share for case, share in zip(CASES, shares, strict=True)})
-
-
-def check_matcher(manifest: Manifest, matcher: Matcher, reference: Reference) -> dict[str, float]:
-    shares = {}
-    for case, count, *expected in zip(CASES, COUNTS, reference.matches, reference.confidences, strict=True):
-        pair = pair_of(reference.features, count, manifest.fixed_counts)
-        (matched,) = matcher.match_padded([_padded_with_decoys(pair, bucket_for(pair.longest, matcher.buckets))])
-        try:
-            share = _shared_matches(unpad(matched, (len(pair.first), len(pair.second))), *expected)
-        except BadInput:
-            share = 0.0
-        shares[f"matcher, {case}"] = share
+def check_networks(pipeline: Pipeline, reference: Reference) -> dict[str, float]:
+    """The agreement in each case, of whichever networks the pipeline has opened. Too little is a failure."""
+    manifest, shares = pipeline.model.manifest, {}
+    if "extractor" in pipeline.model.networks or (pipeline.model.host_detector and "extractor" in manifest.networks):
+        settings = replace(SETTINGS, max_keypoints=max(map(len, reference.features)))
+        found = pipeline.extract([(Photo.of_pixels(image), settings) for image in reference.images]).result()
+        for case, features, expected in zip(CASES, found, reference.features, strict=True):
+            shares[f"extractor, {case}"] = _shared_keypoints(succeeded(features), expected)
+    if "matcher" in pipeline.model.networks:
+        for case, count, *theirs in zip(CASES, COUNTS, reference.matches, reference.confidences, strict=True):
+            pair = pair_of(reference.features, count, manifest.fixed_counts)
+            try:
+                matched = _with_decoys(pipeline, pair) if case == "padded" else _as_served(pipeline, pair)
+                shares[f"matcher, {case}"] = _shared_matches(*matched, *theirs)
+            except BadInput:
+                shares[f"matcher, {case}"] = 0.0
     return _require(manifest, shares)
 
 
-def _padded_with_decoys(pair: Pair, size: int) -> Tensors:
+def _as_served(pipeline: Pipeline, pair: Pair) -> tuple[Array, Array]:
+    first, _ = succeeded(pipeline.match([(pair.first, pair.second, SETTINGS)]).result()[0])
+    return first.matches, first.matching_scores
+
+
+def _with_decoys(pipeline: Pipeline, pair: Pair) -> tuple[Array, Array]:
     """Copies of real keypoints fill the padding: behind a broken mask they halve scores that zeros barely move."""
+    device, network = pipeline.model.device, pipeline.model.networks["matcher"]
+    size = bucket_for(pair.longest, pipeline.model.manifest.buckets)
     first, second = (side[np.arange(size) % len(side)] for side in (pair.first, pair.second))
-    counts = np.array([[len(pair.first), len(pair.second)]], np.int32)
-    return pad(Pair(first, second, pair.match_threshold), size) | {"counts": counts}
+    padded = pad(Pair(first, second, pair.match_threshold), size) | {"counts": [[len(pair.first), len(pair.second)]]}
+    at = device.tensors(network, lengths := {"batch": 1, "bucket": size})
+    for name, array in padded.items():
+        device.compute.upload(at[name].memory, at[name].offset, np.asarray(array, at[name].spec.dtype))
+    device.run(network, lengths, at)
+    found = device.compute.download({name: at[name] for name in ("matches", "matching_scores")}).result()
+    return found["matches"][0, 0, : len(pair.first)], found["matching_scores"][0, 0, : len(pair.first)]
 
 
 def _shared_keypoints(found: Features, expected: Features) -> float:
@@ -101,12 +112,9 @@ def _shared_keypoints(found: Features, expected: Features) -> float:
     return int((near & alike).any(axis=1).sum()) / max(len(expected), len(found), 1)
 
 
-def _shared_matches(matched: Tensors, expected: Array, confidence: Array) -> float:
+def _shared_matches(found: Array, found_confidence: Array, expected: Array, confidence: Array) -> float:
     """Out of the longer list, so that matches lost and matches added both count."""
-    found, as_confident = (
-        matched["matches0"][0],
-        abs(matched["matching_scores0"][0] - confidence) <= CONFIDENCE_TOLERANCE,
-    )
+    as_confident = abs(found_confidence - confidence) <= CONFIDENCE_TOLERANCE
     shared = np.count_nonzero((found == expected) & (expected >= 0) & as_confident)
     return int(shared) / max(int(np.count_nonzero(expected >= 0)), int(np.count_nonzero(found >= 0)), 1)
 

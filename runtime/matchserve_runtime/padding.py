@@ -63,15 +63,6 @@ def _copy(source: Array, target: Array) -> None:
         target[...] = source
 
 
-def narrowed(padded: Tensors, size: int) -> Tensors:
-    """With less padding."""
-    return padded | {
-        "keypoints": padded["keypoints"][:, :, :size],
-        "scores": padded["scores"][..., :size],
-        "descriptors": padded["descriptors"][..., :size],
-    }
-
-
 def unpad(matched: Tensors, counts: Sequence[int] | Array) -> Tensors:
     """Cut each side of a batch to its longest true count. `counts` has a row for each pair, or one for them all."""
     result = {}
@@ -81,12 +72,16 @@ def unpad(matched: Tensors, counts: Sequence[int] | Array) -> Tensors:
             result[f"{name}{side}"] = cut = matched[name][:, side, :longest]
             if lengths.min() < longest:
                 result[f"{name}{side}"] = np.where(np.arange(longest) < lengths[:, None], cut, _unmatched(cut))
-    if not np.isfinite(result["matching_scores0"]).all():
+    require_finite(result["matching_scores0"])
+    return result
+
+
+def require_finite(matching_scores: Array) -> None:
+    if not np.isfinite(matching_scores).all():
         raise BadInput(
             "these features overflow the matcher; give descriptors of unit length, "
             "scores from 0 to 1 and keypoints inside the image"
         )
-    return result
 
 
 def pack(results: Sequence[Tensors]) -> Tensors:

@@ -18,8 +18,9 @@ MAX_PARAMETER_LENGTH = 100
 # Requests that may wait for each Triton model. The next is told at once that the server is busy.
 MAX_QUEUE_LENGTH = 256
 
-EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize")
+EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize", "resize_filter")
 MATCHING = ("match_threshold",)
+AREA, LINEAR = RESIZE_FILTERS = "area", "linear"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Settings:
     match_threshold: float
     # () shrinks only large images, (-1,) keeps the size, (n,) sets the long side, (width, height) sets both.
     resize: tuple[int, ...] = ()
+    # How an image is shrunk. Enlarging is always bilinear.
+    resize_filter: str = AREA
 
     def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
         """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
@@ -52,6 +55,7 @@ def _overridden(settings: Settings, **parameters: object) -> Settings:
         "keypoint_threshold": _keypoint_threshold,
         "match_threshold": _match_threshold,
         "resize": _resize,
+        "resize_filter": _resize_filter,
     }
     return dataclasses.replace(settings, **{name: readers[name](value) for name, value in parameters.items()})
 
@@ -91,3 +95,9 @@ def _resize(value: object) -> tuple[int, ...]:
     if sides != [-1] and not (len(sides) <= 2 and all(1 <= side <= MAX_PIXELS and side.is_integer() for side in sides)):
         raise BadInput(f"resize is {value!r}; give -1 to keep the size, the long side, or a width and a height")
     return tuple(map(int, sides))
+
+
+def _resize_filter(value: object) -> str:
+    if (name := str(value).strip().lower()) not in RESIZE_FILTERS:
+        raise BadInput(f"resize_filter is {value!r}; give {' or '.join(RESIZE_FILTERS)}")
+    return name

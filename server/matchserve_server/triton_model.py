@@ -5,26 +5,28 @@ import ctypes
 import gc
 import json
 import logging
+import secrets
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as backend
 
-from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.feature_cache import NotCached
+from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
-from matchserve_server.steps.base import Request, Step
+from matchserve_server.metrics import Metrics
+from matchserve_server.pair_requests import NotCached
+from matchserve_server.steps.base import Answer, Request, Step
 from matchserve_server.steps.converted import ConvertedStep
+from matchserve_server.steps.direct import DirectStep, ExtractStep
 from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep
-from matchserve_server.steps.from_images import ExtractStep, MatchStep
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 STEPS: dict[Role, type[Step[Any]]] = {
-    Role.MATCH: MatchStep,
+    Role.DIRECT: DirectStep,
+    Role.MATCH: DirectStep,
     Role.EXTRACT: ExtractStep,
     Role.CACHED: CachedStep,
     Role.PAD: PadStep,
@@ -44,28 +46,45 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"], arguments["model_version"])
         step = ConvertedStep if role == CONVERTED else STEPS[Role(role)]
         self._step = step(folder, int(arguments["model_instance_device_id"]))
+        self._metrics = self._step.timers and Metrics(arguments["model_name"], self._step.timers)
         # Otherwise every full collection walks all that was imported and loaded, and stalls a request for 20 ms.
         gc.collect()
         gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         # Asking `is_cancelled()` here would save work, but it aborts Triton 2.51 when many callers time out.
-        return [_response(answer) for answer in self._step.answer([_request(request) for request in requests])]
+        given = list(map(_request, requests))
+        return list(map(_response, self._step.answer(given), given))
+
+    def finalize(self) -> None:
+        if self._metrics:
+            self._metrics.close()
 
 
 def _request(request: Any) -> Request:
-    return Request({tensor.name(): tensor.as_numpy() for tensor in request.inputs()}, json.loads(request.parameters()))
+    tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    return Request(tensors, json.loads(request.parameters()), request.requested_output_names(), request.request_id())
 
 
-def _response(answer: Tensors | Exception) -> Any:
+def _response(answer: Answer, request: Request) -> Any:
     if not isinstance(answer, Exception):
         # Not ascontiguousarray, which would give a scalar an axis.
-        return backend.InferenceResponse([backend.Tensor(name, np.asarray(x, order="C")) for name, x in answer.items()])
-    code = backend.TritonError.INVALID_ARG if isinstance(answer, BadInput) else backend.TritonError.INTERNAL
-    if isinstance(answer, NotCached):
-        code = backend.TritonError.NOT_FOUND
-    message = str(answer) if isinstance(answer, Failure) else f"{answer!r}; the server's log has the traceback"
-    return backend.InferenceResponse(error=backend.TritonError(message, code))
+        wanted = [
+            backend.Tensor(name, np.asarray(x, order="C")) for name, x in answer.items() if name in request.outputs
+        ]
+        return backend.InferenceResponse(wanted)
+    if isinstance(answer, BadInput):
+        code = backend.TritonError.NOT_FOUND if isinstance(answer, NotCached) else backend.TritonError.INVALID_ARG
+        error = backend.TritonError(str(answer), code)
+    else:
+        # Its text may hold the server's paths, or another caller's data.
+        incident = secrets.token_hex(6)
+        logging.getLogger(__name__).error("internal error %s", incident, exc_info=answer)
+        message = f"internal error {incident}; the server's log has the cause under that id"
+        error = backend.TritonError(message, backend.TritonError.INTERNAL)
+    # Tracebacks lead back to the answers, and that cycle would keep the whole batch until the next collection.
+    answer.__traceback__ = answer.__cause__ = answer.__context__ = None
+    return backend.InferenceResponse(error=error)
 
 
 def _keep_freed_memory() -> None:

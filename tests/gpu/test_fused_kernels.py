@@ -15,8 +15,6 @@ from matchserve_builder.graphs.matching import PaddedPair
 from matchserve_builder.presets import PRESETS
 from matchserve_plugins.fused.assignment import Assignment
 from matchserve_plugins.fused.keypoints import Keypoints
-from matchserve_plugins.fused.operands import MATRIX
-from matchserve_plugins.fused.padding import pad_descriptors
 from matchserve_plugins.fused.stem import Stem
 from matchserve_plugins.fused.transformer import Transformer
 from matchserve_runtime.engines.onnx_runtime import Session
@@ -85,15 +83,13 @@ def test_keypoints_and_their_descriptors(gpu, levels):
 
     keypoints = Keypoints(superpoint.NMS_RADIUS, superpoint.NMS_RECOVERY_ROUNDS, slots)
     gpu.give(**arrays | {"descriptor_map": arrays["descriptor_map"].transpose(0, 2, 3, 1).astype(np.float16)})
-    each = 256 * slots * 4
-    gpu.reserve(keypoints=images * slots * 8, scores=images * slots * 4, counts=images * 4, descriptors=images * each)
+    gpu.reserve(keypoints=images * slots * 8, scores=images * slots * 4, descriptors=images * 256 * slots * 2)
     gpu.reserve(**keypoints.sizes(images, height, width))
-    targets = np.array([(gpu.at["descriptors"] + image * each, slots, 4) for image in range(images)], MATRIX)
-    gpu.give(max_keypoints=limits, keypoint_threshold=thresholds, targets=targets)
+    gpu.give(max_keypoints=limits, keypoint_threshold=thresholds)
     keypoints.enqueue(gpu.at, images, height, width, gpu.stream.handle)
-    found = {name: gpu.read(name, array.shape, np.float32) for name, array in expected.items()}
+    found = {name: gpu.read(name, x.shape, "f2" if name == "descriptors" else "f4") for name, x in expected.items()}
 
-    for image, count in enumerate(gpu.read("counts", images, np.int32)):
+    for image, count in enumerate(np.count_nonzero(found["scores"], axis=1)):
         assert count == min(limits[image], (expected["scores"][image] > thresholds[image]).sum()) > 20
         assert np.array_equal(found["scores"][image, :count], expected["scores"][image, :count])
         # Equal scores may come in any order, and the limit may fall among them.
@@ -101,18 +97,9 @@ def test_keypoints_and_their_descriptors(gpu, levels):
         above = np.flatnonzero(found["scores"][image, :count] > expected["scores"][image, -1])
         twins = [theirs[tuple(point)] for point in found["keypoints"][image, above]]
         assert len(set(twins)) == len(twins) > 20
-        assert abs(found["descriptors"][image][:, above] - expected["descriptors"][image][:, twins]).max() < 1e-4
-
-
-def test_padding_takes_either_precision_and_any_stride(gpu):
-    random = np.random.default_rng(2)
-    sides = [random.normal(size=(128, 700)).astype(np.float32), random.normal(size=(128, 301)).astype(np.float16)]
-    counts = np.int32([512, 300])
-    gpu.give(counts=counts, sources=np.array([(gpu.upload(x), x.shape[1], x.itemsize) for x in sides], MATRIX))
-    gpu.reserve(descriptors=2 * 128 * 512 * 2)
-    pad_descriptors(gpu.at, 2, 128, 512, gpu.stream.handle)
-    expected = [np.pad(x[:, :n], [(0, 0), (0, 512 - n)]) for x, n in zip(sides, counts, strict=True)]
-    assert np.array_equal(gpu.read("descriptors", (2, 128, 512), np.float16), np.float16(expected))
+        exact = expected["descriptors"][image][:, twins]
+        # They are stored in fp16, which rounds by up to one part in 2048.
+        assert (abs(found["descriptors"][image][:, above] - exact) < 1e-4 + abs(exact) / 2048).all()
 
 
 def assigned(gpu, weights, pairs, bucket):
@@ -185,7 +172,7 @@ def test_the_layers_alone_and_in_a_batch(gpu, networks, greys, family):
 def test_compute_sanitizer_finds_nothing():
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
-    chosen = "libjpeg or stem or tied or padding or (assignment and 256 and not 100) or (layers and lightglue)"
+    chosen = "(staging and not camera and not sky) or stem or tied or (assignment and 256 and not 100) or (layers and lightglue)"
     tests = [
         sys.executable,
         "-m",
@@ -195,7 +182,8 @@ def test_compute_sanitizer_finds_nothing():
         "gpu",
         "-k",
         chosen,
-        *Path(__file__).parent.glob("test_fused_*"),
+        __file__,
+        Path(__file__).parents[1] / "test_staging.py",
     ]
     result = subprocess.run([sanitizer, "--error-exitcode=9", *tests], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-3000:]

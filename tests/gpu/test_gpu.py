@@ -15,7 +15,7 @@ from matchserve_builder.networks import BUCKETS, CANVASES
 from matchserve_runtime.check import Reference
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import version_folder
+from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, best, ends, scannet_totals, stored_ends, within_homography
@@ -34,7 +34,7 @@ def repository(tmp_path_factory, weights):
     builds = [
         (["sift"], None),
         ([MODEL, "--weights", weights], None),
-        (["superglue-indoor", "--weights", weights, "--low-memory"], None),
+        (["superglue-indoor", "--weights", weights], None),
         (["superglue-indoor", "--weights", weights, "--no-kernels", "--name", "indoor-plans"], None),
         (["superglue-indoor", "--weights", weights, "--precision", "fp32", "--name", "indoor-fp32"], None),
         ([MODEL, "--weights", weights, "--precision", "fp32", "--name", "outdoor-fp32"], None),
@@ -106,10 +106,12 @@ def bucket_cases(many_features):
 
 
 @pytest.mark.parametrize(("model", "required"), [("outdoor-fp32", 1.0), (MODEL, 0.97)])
-def test_every_bucket_alone_and_batched(client, url, bucket_cases, model, required):
-    calls = [partial(client.match_features, *pair, model) for pair, _ in bucket_cases]
+def test_every_bucket_alone_and_batched(client, public_client, url, bucket_cases, model, required):
+    calls, public = (
+        [partial(x.match_features, *pair, model) for pair, _ in bucket_cases] for x in (client, public_client)
+    )
     before = batches_above_one(url, f"{model}_matcher")
-    results = [call() for call in calls] + all_at_once(calls * 4)
+    results = [call() for call in calls] + all_at_once((calls + public) * 2)
     share, count = min(
         (np.mean(found.matches0 == expected), len(expected))
         for found, (_, expected) in zip(results, bucket_cases * 5, strict=True)
@@ -168,7 +170,7 @@ def test_an_overflow_in_fp16_is_an_error_for_that_request_alone(client, many_fea
 
 
 def test_a_plan_built_without_a_gpu_is_checked_at_load(client, repository, photos, tmp_path):
-    folder = version_folder(repository, "built-blind")
+    folder = version_folder(repository, "built-blind", Role.DIRECT)
     manifest = Manifest.read(folder)
     assert manifest.check is None
     assert len(client.match(*photos, "built-blind")) > 300
@@ -176,6 +178,6 @@ def test_a_plan_built_without_a_gpu_is_checked_at_load(client, repository, photo
     subprocess.run(["cp", "-r", folder.parent, tmp_path], check=True)
     reference = Reference.read(manifest, folder)
     wrong = dataclasses.replace(reference, matches=[np.roll(matches, 1) for matches in reference.matches])
-    wrong.save(version_folder(tmp_path, "built-blind"))
+    wrong.save(version_folder(tmp_path, "built-blind", Role.DIRECT))
     with pytest.raises(Failure, match=r"^built-blind failed its check"), running_server(tmp_path):
         pass

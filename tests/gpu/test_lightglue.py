@@ -84,10 +84,12 @@ def test_graffiti(client, data, model, pixels, required):
 
 
 @pytest.mark.parametrize(("model", "required"), [(FP16, 0.97), (FP32, 1.0)])
-def test_every_bucket_alone_and_batched(client, url, bucket_cases, model, required):
-    calls = [partial(client.match_features, *pair, model) for pair, _ in bucket_cases]
+def test_every_bucket_alone_and_batched(client, public_client, url, bucket_cases, model, required):
+    calls, public = (
+        [partial(x.match_features, *pair, model) for pair, _ in bucket_cases] for x in (client, public_client)
+    )
     before = batches_above_one(url, f"{model}_matcher")
-    results = [call() for call in calls] + all_at_once(calls * 2)
+    results = [call() for call in calls] + all_at_once(calls + public)
     share, count = min(
         (np.mean(found.matches0 == expected), len(expected))
         for found, (_, expected) in zip(results, bucket_cases * 3, strict=True)

@@ -58,7 +58,9 @@ def brute_force_ratio_test(features0, features1, ratio=0.8):
 
 def scannet_totals(client, model, data, pixels):
     def match(*names):
-        return client.match(*(data / "scannet" / "images" / name for name in names), model, resize=(640, 480))
+        return client.match(
+            *(data / "scannet" / "images" / name for name in names), model, resize=(640, 480), resize_filter="linear"
+        )
 
     return scannet_totals_of(match, data, pixels)
 

@@ -5,6 +5,26 @@ import psutil
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
+from matchserve import Client
+
+
+class PublicClient(Client):
+    """It calls NAME, NAME_extract and NAME_features, as if the server had no NAME~direct."""
+
+    def _link(self):
+        connection, direct = super()._link()
+        direct._inputs_of = lambda *_: {}
+        return connection, direct
+
+
+class RemoteClient(Client):
+    """It sends everything through gRPC, as a client on another machine does."""
+
+    def _link(self):
+        connection, direct = super()._link()
+        direct._shared_region = lambda: None
+        return connection, direct
+
 
 def file_tensor(content):
     return np.array([[content]], object)

@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from matchserve_runtime.feature_cache import SIZE_VARIABLE
+from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_server.launch.server import running_server
 from support import soak_clients
 from support.plain import descendants
@@ -34,7 +34,7 @@ def soak(repository, model, requests, *, variety, cache_mb, seconds, with_large=
     `variety` is the number of small cases of each kind. `cache_mb` should hold most of their features but not all,
     so that the cache keeps evicting. After `seconds` no more is sent.
     """
-    own = [path.name for path in repository.iterdir() if re.fullmatch(rf"{re.escape(model)}(_[a-z]+)?", path.name)]
+    own = [path.name for path in repository.iterdir() if re.fullmatch(rf"{re.escape(model)}([_~][a-z]+)?", path.name)]
     others, tally, memory = descendants(), Tally(), []
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, {SIZE_VARIABLE: str(cache_mb)}))

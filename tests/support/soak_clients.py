@@ -15,7 +15,7 @@ from support.plain import inputs_of
 # differs in most.
 FEW, SHARE_OF_ONE = 2, 0.1
 DESCRIPTOR_TOLERANCE, CONFIDENCE_TOLERANCE = 0.05, 0.2
-EXACT = ("image_size", "view_", "computed_by", "cached_keys")
+EXACT = ("image_size", "view_", "computed_by", "fingerprint", "cached_keys")
 REQUEST_SECONDS = 120
 
 

@@ -19,7 +19,7 @@ Graphs = dict[str, onnx.ModelProto]
 @dataclass(frozen=True)
 class Preset:
     licence: str
-    # What runs the extractor in the server: a key of `DETECTORS`.
+    # What runs the extractor: one of the detectors of matchserve_runtime.model.
     detector: str
     descriptor_width: int
     defaults: Settings

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from matchserve_builder import networks
 from matchserve_builder.families import Graphs, Preset, Weights
 from matchserve_builder.graphs import disk, superpoint
 from matchserve_builder.graphs.lightglue import fused_lightglue, lightglue_graph
@@ -9,7 +10,7 @@ from matchserve_builder.weights import disk as disk_weights
 from matchserve_builder.weights import files, hub
 from matchserve_builder.weights import superpoint as superpoint_weights
 from matchserve_builder.weights.lightglue import read_lightglue, read_snapshot
-from matchserve_runtime.extractors import whole_image
+from matchserve_runtime.model import WHOLE_IMAGE
 from matchserve_runtime.settings import Settings
 
 # kornia keeps copies of the authors' own files on the hub.
@@ -71,7 +72,7 @@ def _superpoint_graphs(weights: Weights, dtype: str, padded_images: bool) -> Gra
 
 WITH_DISK = Preset(
     licence="DISK's and LightGlue's weights are under the Apache-2.0 licence, which allows commercial use.",
-    detector=whole_image.NAME,
+    detector=WHOLE_IMAGE,
     descriptor_width=disk.DESCRIPTOR_WIDTH,
     defaults=Settings(max_keypoints=1024, keypoint_threshold=0.0, match_threshold=0.1),
     graphs=_disk_graphs,
@@ -82,7 +83,7 @@ WITH_DISK = Preset(
         "matcher": "1ec8db113f517a7f01a9f95d5f93e1427476d9ffa70cf6fe74929d47ce46b153",
     },
     # Few, since each takes seconds to compile. The last holds any image that the network takes.
-    canvases=[[640, 480, 2], [1024, 1024, 1], [1600, 1600, 1]],
+    canvases=[[640, 480, 2], [1024, 1024, 1], *networks.CAMERA_CANVASES, [1600, 1600, 1]],
 )
 WITH_SUPERPOINT = Preset(
     licence=f"LightGlue's weights are under the Apache-2.0 licence, but SuperPoint's are {superpoint_weights.TERMS}",

@@ -1,6 +1,6 @@
 """DISK (Tyszkiewicz et al., 2020), from colour pixels to the best keypoints and their descriptors.
 
-Its inputs and outputs are those of `extractors.whole_image`. Scores are the raw values of the heat map.
+Its inputs and outputs are those of matchserve_runtime.ops.staging. Scores are the raw values of the heat map.
 
 The published model sees an image filled with zeros to a multiple of 16, and those zeros count in its statistics. That
 region is the frame here. The rest of the canvas counts in nothing.
@@ -16,7 +16,7 @@ import onnx
 from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.extractors.whole_image import CELL
+from matchserve_runtime.plan import WHOLE_IMAGE_CELL as CELL
 
 DESCRIPTOR_WIDTH = 128
 # The channels that each level of the U-Net gives, on the way down and on the way up. The very last is the heat map.

@@ -18,8 +18,8 @@ from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.fused import Fused
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.extractors.tiles import CELL
 from matchserve_runtime.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
+from matchserve_runtime.tiles import CELL
 
 DESCRIPTOR_WIDTH = 256
 # Survivors of NMS are further apart than this, so top-k need only rank one candidate from each such square.

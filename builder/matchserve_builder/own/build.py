@@ -10,6 +10,7 @@ import numpy as np
 
 from matchserve_builder import fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
+from matchserve_builder.configs import configs_digest
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.own import photos
@@ -46,7 +47,6 @@ def build_own(
     keypoint_frame: str | None = None,
     pixel_range: int | None = None,
     no_kernels: bool = False,
-    low_memory: bool = False,
     force: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
@@ -72,9 +72,9 @@ def build_own(
     arguments += [f"--{flag}={value}" for flag, value in chosen_flags if value]
     digests = {role: source.sha256 for role, source in sources.items()}
     draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
-    draft = dataclasses.replace(draft, no_kernels=no_kernels, low_memory=low_memory)
+    draft = dataclasses.replace(draft, no_kernels=no_kernels)
     installed = None if force else layout.installed_manifest(repository, name)
-    if installed and _made_from(installed) == _made_from(draft):
+    if installed and _made_from(installed) == _made_from(draft) and installed.configs == configs_digest(installed):
         report(f"{name} in {repository} is up to date")
         return installed
     require_writable(repository, "--repository")

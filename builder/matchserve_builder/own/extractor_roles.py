@@ -6,7 +6,7 @@ import numpy as np
 
 from matchserve_builder.own.source import Source
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.extractors.tiles import CELL
+from matchserve_runtime.tiles import CELL
 
 
 def input_role(source: Source) -> dict[str, str]:

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 import onnx
 
-from matchserve_builder import networks
 from matchserve_builder.assemble import Report
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.profiles import Profile
@@ -16,11 +15,11 @@ from matchserve_builder.graphs import superpoint
 from matchserve_builder.own import extractor_roles
 from matchserve_builder.own.lift_superpoint import FoundSuperPoint, find_superpoint
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.reference import InFp32
 from matchserve_runtime.arrays import Array
-from matchserve_runtime.engines.onnx_runtime import OnnxRunner, reason_of
+from matchserve_runtime.engines.onnx_runtime import reason_of
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors import Extractor
-from matchserve_runtime.extractors.superpoint import SuperPoint
 from matchserve_runtime.features import Features
 from matchserve_runtime.own.dense import NMS_RADIUS
 from matchserve_runtime.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
@@ -119,10 +118,8 @@ def _lifted(
         )
 
     def in_fp32(settings: FoundSuperPoint) -> Extractor:
-        model = graph("float32", False, settings)
-        content = model.SerializeToString()
-        manifest = replace(draft, descriptor_width=superpoint.DESCRIPTOR_WIDTH)
-        return SuperPoint(manifest, OnnxRunner(networks.describe("extractor", model, content), content))
+        manifest = replace(draft, detector="superpoint", descriptor_width=superpoint.DESCRIPTOR_WIDTH)
+        return InFp32(manifest, {"extractor": graph("float32", False, settings)})
 
     ours, usual = in_fp32(found), replace(found, nms_radius=NMS_RADIUS, align_corners=True)
     heads = {found.score_cells: "score_cells", found.descriptor_map: "descriptor_map"}

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from matchserve_builder import networks
 from matchserve_builder.assemble import Report
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.graphs.superglue import fused_superglue, superglue_graph
@@ -14,8 +13,7 @@ from matchserve_builder.own import matcher_roles
 from matchserve_builder.own.lift_superglue import FoundSuperGlue, find_superglue
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.engines import Runner
-from matchserve_runtime.engines.onnx_runtime import OnnxRunner
+from matchserve_runtime.engines.onnx_runtime import Session
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
 from matchserve_runtime.own.matcher import OwnMatcher, fixed_counts
@@ -39,7 +37,7 @@ class StudiedMatcher:
     form: Lifted | AsExported
     match_threshold: float
     # In fp32 on the CPU.
-    reference: Runner
+    reference: OwnMatcher | Session
     # The most keypoints that it takes, and whether it takes fewer.
     capacity: int = MAX_KEYPOINTS
     takes_fewer: bool = True
@@ -47,14 +45,12 @@ class StudiedMatcher:
     fixed_counts: list[int] = field(default_factory=list)
 
 
-def run_pair(runner: Runner, pair: Pair) -> Tensors:
+def run_pair(runner: OwnMatcher | Session, pair: Pair) -> Tensors:
     return unpad(runner.run(pad(pair, max(pair.longest, 2))), (len(pair.first), len(pair.second)))
 
 
-def in_fp32(form: Lifted) -> Runner:
-    model = form.graph("float32", False)
-    content = model.SerializeToString()
-    return OnnxRunner(networks.describe("matcher", model, content), content)
+def in_fp32(form: Lifted) -> Session:
+    return Session(form.graph("float32", False).SerializeToString(), flush_denormals=True)
 
 
 class UsersMatcher:

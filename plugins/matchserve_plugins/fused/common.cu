@@ -54,9 +54,3 @@ __device__ float score_of(uint64 key) {
 }
 
 __device__ int place_of(uint64 key) { return ~(unsigned)key; }
-
-// Mirrored by `MATRIX` in operands.py: a matrix anywhere on the GPU, with a column for each keypoint.
-struct Matrix {
-    void* values;
-    int stride, value_bytes;
-};

@@ -121,7 +121,7 @@ __device__ float inverse_length(const float (&x)[8]) {
 // Bilinear interpolation of unit descriptors from a (images, rows, columns, WIDTH) map. The grid is (SLOTS / 8,
 // images).
 extern "C" __global__ void sample(const half* map, const float2* keypoints, const int* counts, const int* placement,
-                                  const Matrix* targets, int rows, int columns) {
+                                  half* descriptors, int rows, int columns) {
     __shared__ float found[8][WIDTH + 4];
     wait_for_earlier_kernels();
     int image = blockIdx.y, first = blockIdx.x * 8, count = counts[image], lane = threadIdx.x % 32,
@@ -157,8 +157,7 @@ extern "C" __global__ void sample(const half* map, const float2* keypoints, cons
 #pragma unroll
     for (int at = 0; at < 8; ++at) found[warp][lane * 8 + at] = blend[at] * scale;
     __syncthreads();
-    Matrix target = targets[image];
     for (int channel = threadIdx.x / 8; channel < WIDTH; channel += THREADS / 8)
         if (first + lane % 8 < count)
-            ((float*)target.values)[channel * target.stride + first + lane % 8] = found[lane % 8][channel];
+            descriptors[(image * WIDTH + channel) * SLOTS + first + lane % 8] = pack(found[lane % 8][channel], 0);
 }

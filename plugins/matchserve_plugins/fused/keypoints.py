@@ -5,9 +5,8 @@ descriptor_map      float16 (images, height / 8, width / 8, 256)
 extent, window, placement   int32, as in the ONNX form
 keypoint_threshold  float32 (images,)
 max_keypoints       int32 (images,)           at most `slots`
-targets             MATRIX (images,)          where to write each image's float32 descriptors
-keypoints, scores   float32 (images, slots, 2) and (images, slots), by falling score
-counts              int32 (images,)           how many slots were filled
+keypoints, scores   float32 (images, slots, 2) and (images, slots), by falling score. An empty slot scores 0
+descriptors         float16 (images, 256, slots)
 """
 
 from dataclasses import dataclass
@@ -29,7 +28,8 @@ class Keypoints:
     def sizes(self, images: int, height: int, width: int) -> Sizes:
         pixels = images * height * width
         kept = self.recovery_rounds * pixels
-        return {"kept": kept, "candidates": pixels // BLOCK**2 * KEY_BYTES, "totals": images * SINGLE}
+        tallies = dict.fromkeys(("totals", "counts"), images * SINGLE)
+        return {"kept": kept, "candidates": pixels // BLOCK**2 * KEY_BYTES, **tallies}
 
     def enqueue(self, at: Addresses, images: int, height: int, width: int, stream: int) -> None:
         suppress, rank, sample = (
@@ -37,6 +37,7 @@ class Keypoints:
             for name in ("suppress", "rank_candidates", "sample")
         )
         kernels.clear(at["totals"], images * SINGLE, stream)
+        kernels.clear(at["scores"], images * self.slots * SINGLE, stream)
         grid, before = (-(-width // TILE), -(-height // TILE), images), 0
         listing = at["window"], at["keypoint_threshold"], at["candidates"], at["totals"]
         for kept in *(at["kept"] + done * images * height * width for done in range(self.recovery_rounds)), 0:
@@ -47,5 +48,5 @@ class Keypoints:
         listed = at["candidates"], height * width // BLOCK**2, at["totals"], at["max_keypoints"], at["placement"]
         blocks = 2 * kernels.multiprocessor_count()
         rank.launch((blocks, images), stream, *listed, at["keypoints"], at["scores"], at["counts"], early=True)
-        sampled = at["descriptor_map"], at["keypoints"], at["counts"], at["placement"], at["targets"]
+        sampled = at["descriptor_map"], at["keypoints"], at["counts"], at["placement"], at["descriptors"]
         sample.launch((self.slots // WARPS, images), stream, *sampled, height // CELL, width // CELL, early=True)

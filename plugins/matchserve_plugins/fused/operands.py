@@ -19,7 +19,6 @@ Upload: TypeAlias = Callable[[Array], int]
 
 # These mirror common.cu.
 WIDTH, SKEW = 256, 8
-MATRIX = np.dtype([("values", np.uint64), ("stride", np.int32), ("value_bytes", np.int32)])
 HALF, SINGLE = 2, 4
 
 

@@ -1,4 +1,4 @@
-"""The little of CUDA's driver API that running a plan takes: memory, a stream, and graphs of what the stream does."""
+"""The little of CUDA's driver API that running a plan takes: memory, streams, events and recorded graphs."""
 
 import ctypes
 import weakref
@@ -64,9 +64,23 @@ class Recording:
         _release_with(self, driver.cuGraphExecDestroy, self.handle)
 
 
-class Stream:
+class Event:
     def __init__(self) -> None:
-        self._stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self.handle = _checked(driver.cuEventCreate(0))
+        _release_with(self, driver.cuEventDestroy, self.handle)
+
+    def wait(self) -> None:
+        _checked(driver.cuEventSynchronize(self.handle))
+
+    def seconds_since(self, earlier: Any) -> float:
+        return float(_checked(driver.cuEventElapsedTime(earlier.handle, self.handle))) / 1000
+
+
+class Stream:
+    def __init__(self, *, urgent: bool = False) -> None:
+        """An `urgent` stream's kernels get the first processors that come free."""
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        self._stream = _checked(driver.cuStreamCreateWithPriority(flags, -1 if urgent else 0))
         self.handle = int(self._stream)
         _release_with(self, driver.cuStreamDestroy, self._stream)
 
@@ -78,8 +92,13 @@ class Stream:
         if size:
             _checked(driver.cuMemcpyDtoHAsync(host_address, device_address, size, self._stream))
 
-    def copy(self, target_address: int, source_address: int, size: int) -> None:
-        _checked(driver.cuMemcpyDtoDAsync(target_address, source_address, size, self._stream))
+    def mark(self) -> Event:
+        event = Event()
+        _checked(driver.cuEventRecord(event.handle, self._stream))
+        return event
+
+    def after(self, event: Event) -> None:
+        _checked(driver.cuStreamWaitEvent(self._stream, event.handle, 0))
 
     def wait(self) -> None:
         _checked(driver.cuStreamSynchronize(self._stream))

@@ -3,15 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines import denormals
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.manifest import Network
 
 
 def load_library() -> Any:
@@ -57,14 +53,3 @@ class Session:
             return self.run(inputs)
         except Exception as error:  # Its exceptions have no base class of their own.
             raise BadInput(f"these inputs do not fit the model ({reason_of(error)}); check their shapes") from error
-
-
-class OnnxRunner(Session):
-    def __init__(self, network: Network, graph: bytes) -> None:
-        super().__init__(graph, flush_denormals=True)
-        self._network = network
-
-    def prepare(self, shapes: Sequence[Mapping[str, int]]) -> None:
-        """Nothing is compiled for a shape here, so one small run does for all."""
-        smallest = min(shapes, key=lambda lengths: sum(lengths.values()))
-        self.run({spec.name: np.ones(spec.shape_at(smallest), spec.dtype) for spec in self._network.inputs})

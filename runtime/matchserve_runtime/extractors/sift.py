@@ -17,9 +17,6 @@ BYTES_PER_PIXEL = 250
 
 
 class RootSift:
-    def warm_up(self) -> None:
-        _extract(np.eye(64, dtype=np.uint8), Settings(max_keypoints=1, keypoint_threshold=0, match_threshold=0))
-
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         return [_extract(pixels, settings) for pixels, settings in images]
 

@@ -11,7 +11,8 @@ START_OF_IMAGE, START_OF_SCAN, APP1 = b"\xff\xd8", 0xFFDA, 0xFFE1
 FRAMES = frozenset((0xFFC0, 0xFFC1, 0xFFC2))
 # Tables, comments and applications' data.
 SKIPPED = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
-MOST_SEGMENTS = 64
+# A phone may spread a depth map over hundreds.
+MOST_SEGMENTS = 1024
 EXIF = b"Exif\0\0"
 ORIENTATION_TAG, SHORT = 0x0112, 3
 
@@ -25,9 +26,9 @@ class JpegHeader(NamedTuple):
     segments: list[tuple[int, int, int]]
 
 
-def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
+def read_jpeg_header(encoded: bytes | memoryview) -> JpegHeader | None:
     """None for another format, and for whatever is unusual or damaged."""
-    if not encoded.startswith(START_OF_IMAGE):
+    if encoded[:2] != START_OF_IMAGE:
         return None
     position, frames, metadata, segments = len(START_OF_IMAGE), [], [], []
     try:
@@ -37,7 +38,7 @@ def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
             if marker in FRAMES:
                 frames.append(struct.unpack_from(">BHHB", encoded, position + 4))
             elif marker == APP1:
-                metadata.append(encoded[position + 4 : position + 2 + length])
+                metadata.append(bytes(encoded[position + 4 : position + 2 + length]))
             elif marker not in SKIPPED:
                 break
             position += 2 + length
@@ -52,17 +53,15 @@ def read_jpeg_header(encoded: bytes) -> JpegHeader | None:
 
 
 def _orientation(metadata: list[bytes]) -> int | None:
-    if not metadata:
-        return 1
-    tiff = metadata[0].removeprefix(EXIF)
-    order = {b"II*\0": "<", b"MM\0*": ">"}.get(tiff[:4])
-    if not (order and metadata[0].startswith(EXIF)):
-        return None
-    (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
-    (entries,) = struct.unpack_from(f"{order}H", tiff, directory)
-    for entry in range(entries):
-        tag, kind, count, value = struct.unpack_from(f"{order}HHIH", tiff, directory + 2 + 12 * entry)
-        if tag == ORIENTATION_TAG:
-            return int(value) if (kind, count) == (SHORT, 1) else None
+    exif = [block.removeprefix(EXIF) for block in metadata if block.startswith(EXIF)]
+    for tiff in exif[:1]:
+        if not (order := {b"II*\0": "<", b"MM\0*": ">"}.get(tiff[:4])):
+            return None
+        (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (entries,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for entry in range(entries):
+            tag, kind, count, value = struct.unpack_from(f"{order}HHIH", tiff, directory + 2 + 12 * entry)
+            if tag == ORIENTATION_TAG:
+                return int(value) if (kind, count) == (SHORT, 1) else None
     # XMP may have one instead.
-    return 1 if len(metadata) == 1 else None
+    return None if any(b"tiff:Orientation" in block for block in metadata) else 1

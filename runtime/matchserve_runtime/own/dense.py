@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from matchserve_runtime.arrays import Array
-from matchserve_runtime.extractors.tiles import BORDER, CELL
+from matchserve_runtime.tiles import BORDER, CELL
 
 NMS_RADIUS = 4
 NMS_RECOVERY_ROUNDS = 2

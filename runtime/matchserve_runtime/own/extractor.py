@@ -34,9 +34,6 @@ class OwnExtractor:
         channels, self._height, self._width = image_axes(self._input, wiring)
         self.takes_colour = channels == 3
 
-    def warm_up(self) -> None:
-        """The model runs at each image's own size, which cannot be prepared for."""
-
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         return [self._extract(image, settings) for image, settings in images]
 

@@ -1,6 +1,6 @@
 """A user's own matcher behind the padded tensors of ours. Padding reaches it only if it has masks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -25,15 +25,12 @@ def fixed_counts(inputs: Sequence[TensorSpec], wiring: Wiring) -> list[int | Non
 
 
 class OwnMatcher:
-    """A `Runner` for the tensors that every matcher takes."""
+    """It runs on the tensors that every matcher takes."""
 
     def __init__(self, run: Callable[[Tensors], Tensors], inputs: Sequence[TensorSpec], wiring: Wiring) -> None:
         self._run, self._inputs, self._wiring = run, inputs, wiring
         self._fixed = fixed_counts(inputs, wiring)
         self.is_masked = {"mask0", "mask1"} <= set(wiring.roles.values())
-
-    def prepare(self, shapes: Sequence[Mapping[str, int]]) -> None:
-        """The model runs at true counts, which cannot all be prepared for."""
 
     def run(self, inputs: Tensors) -> Tensors:
         return stack([self._match({name: array[0] for name, array in pair.items()}) for pair in unstack(inputs)])

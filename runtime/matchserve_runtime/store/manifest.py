@@ -14,8 +14,10 @@ from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.field_types import checked
 
 # Every earlier version is still read, so a field added since version 1 needs a default.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
+# Of the code that runs a model. Raise it whenever the same model, images and settings give other results than before.
+PIPELINE_VERSION = 2
 
 ONNX_RUNTIME = "onnxruntime"
 TENSORRT = "tensorrt"
@@ -130,7 +132,7 @@ class Manifest(Built):
     sources: dict[str, str]
     # Agreement with ONNX Runtime in fp32, by case. None marks plans that have not run yet.
     check: dict[str, float] | None
-    # Covers everything that the build depended on.
+    # Covers everything in the build that its results depend on, and no tuning.
     fingerprint: str
     # The keypoint counts that a matcher exported at a fixed size is checked at.
     fixed_counts: list[int] = field(default_factory=list)
@@ -139,16 +141,27 @@ class Manifest(Built):
     # The --weights folder. Only `sources` says which weights it held.
     weights: str | None = None
     backend: str = PYTHON_BACKEND
-    # Whether --no-kernels and --low-memory were given.
+    # Whether --no-kernels was given.
     no_kernels: bool = False
-    low_memory: bool = False
+    # A digest of Triton's configs, which can go out of date while the results stay the same.
+    configs: str = ""
 
     @property
     def command(self) -> list[str]:
         name = [] if self.name == self.preset else ["--name", self.name]
         weights = [] if self.weights is None else ["--weights", self.weights]
-        flags = ["--no-kernels"] * self.no_kernels + ["--low-memory"] * self.low_memory
+        flags = ["--no-kernels"] * self.no_kernels
         return ["build", *(self.arguments or [self.preset]), *weights, *name, *flags]
+
+    @property
+    def result_fingerprint(self) -> str:
+        """Answers that carry the same one can be combined."""
+        return digest(f"{self.fingerprint} {PIPELINE_VERSION}".encode())
+
+    @property
+    def descriptor_type(self) -> str:
+        """As the matcher takes them."""
+        return next(spec.dtype for spec in self.networks["matcher"].inputs if spec.name == "descriptors")
 
     @property
     def is_fused(self) -> bool:
@@ -170,6 +183,8 @@ class Manifest(Built):
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         with reading(folder / FILE_NAME, FORMAT_VERSION, "build") as fields:
+            # Version 2 recorded a choice of instance counts, which its configs hold.
+            fields.pop("low_memory", None)
             fields["defaults"] = Settings(**fields["defaults"] | {"resize": tuple(fields["defaults"]["resize"])})
             fields["networks"] = {role: _network(network) for role, network in fields["networks"].items()}
             return checked(cls(**fields))

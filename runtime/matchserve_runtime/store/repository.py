@@ -14,26 +14,36 @@ CONVERTED = "converted"
 
 
 class Role(Enum):
-    """The Triton models that make up one built model. The first four are public."""
+    """The Triton models that make up one built model. The first five are public."""
 
     MATCH = "match"
     EXTRACT = "extract"
     FEATURES = "features"
     CACHED = "cached"
+    DIRECT = "direct"
     PAD = "pad"
     MATCHER = "matcher"
     UNPAD = "unpad"
 
     def model_name(self, name: str) -> str:
-        return name if self is Role.MATCH else f"{name}_{self.value}"
+        # No build's own name holds a ~, so NAME~direct hides none that was stored before there was such a part.
+        return name if self is Role.MATCH else f"{name}{'~' if self is Role.DIRECT else '_'}{self.value}"
 
 
 RESERVED_SUFFIXES = tuple(role.model_name("") for role in Role if role is not Role.MATCH)
 
 
+def build_name(model: str) -> str:
+    """Of the build that a Triton model is a part of."""
+    return next((model.removesuffix(suffix) for suffix in RESERVED_SUFFIXES if model.endswith(suffix)), model)
+
+
 def roles_of(built: manifest.Manifest) -> list[Role]:
-    """A matcher alone has no models that take images."""
-    return [role for role in Role if built.detector or role not in (Role.MATCH, Role.EXTRACT)]
+    """A matcher alone has no models that take images. Builds before version 3 have no NAME~direct."""
+    missing = set() if built.detector else {Role.MATCH, Role.EXTRACT}
+    if not built.configs or (missing and built.backend == manifest.STOCK_BACKEND):
+        missing.add(Role.DIRECT)
+    return [role for role in Role if role not in missing]
 
 
 def version_folder(repository: Path, name: str, role: Role = Role.MATCH) -> Path:

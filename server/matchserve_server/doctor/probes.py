@@ -76,9 +76,10 @@ def model(path: str) -> str:
     from matchserve_server.steps.base import Step
 
     repository = folder.parent.parent
-    Step(version_folder(repository, built.name, Role.MATCHER), 0).open_matcher()
+    whole = version_folder(repository, built.name, Role.DIRECT if built.configs else Role.MATCH)
+    Step(version_folder(repository, built.name, Role.MATCHER), 0).open_pipeline("matcher")
     if built.detector:
-        Step(version_folder(repository, built.name, Role.EXTRACT), 0).open_extractor()
+        Step(whole, 0).open_pipeline("extractor")
     return f"loads, {built.computed_by}"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Built
-from matchserve_runtime.store.repository import RESERVED_SUFFIXES
+from matchserve_runtime.store.repository import build_name
 from matchserve_server.launch.servable import servable
 
 BYTECODE = "__pycache__"
@@ -22,7 +22,7 @@ Stamp = frozenset[tuple[Path, int, int, int]]
 def by_build(folders: Folders) -> dict[str, Folders]:
     builds: dict[str, Folders] = {}
     for name, folder in folders.items():
-        builds.setdefault(name.rpartition("_")[0] if name.endswith(RESERVED_SUFFIXES) else name, {})[name] = folder
+        builds.setdefault(build_name(name), {})[name] = folder
     return builds
 
 

@@ -20,7 +20,7 @@ import psutil
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Built
 from matchserve_runtime.store.replacement import whole_models
-from matchserve_runtime.store.repository import require_folder
+from matchserve_runtime.store.repository import Role, build_name, require_folder
 from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
@@ -183,11 +183,21 @@ def running_server(
     with contextlib.ExitStack() as running:
         # Builds wait meanwhile, or Triton could load some of a model's folders before one and some after.
         with whole_models(repository) as found:
-            models = {name: folder for name, folder in found.items() if only is None or name in only}
+            models = {name: folder for name, folder in found.items() if only is None or name in _with_direct(only)}
             server = running.enter_context(
                 server_of(models, servable(models), repository, endpoints, extra_options, on_log)
             )
         yield server
+
+
+def _with_direct(models: Sequence[str]) -> set[str]:
+    """NAME and NAME_extract only hand their requests on."""
+    builds = [build_name(model) for model in models]
+    return {*models} | {
+        Role.DIRECT.model_name(build)
+        for build, model in zip(builds, models, strict=True)
+        if model in (build, Role.EXTRACT.model_name(build))
+    }
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from matchserve_runtime import loading
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.samples import errors_on, read_samples
 from matchserve_server.steps.base import Answering, Request
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class ConvertedStep(Answering[Tensors]):
     def __init__(self, folder: Path, device: int) -> None:
         conversion = Conversion.read(folder)
-        self._runner = loading.open_program(conversion, conversion.program, folder, device)
+        self._runner = open_program(conversion, conversion.program, folder, device)
         self._scalars = {spec.name for spec in conversion.program.inputs if not spec.shape}
         # This is the warm-up too, and the only check of a plan that was built without a GPU.
         for sample in read_samples(conversion, folder):

@@ -1,40 +1,61 @@
 """The steps of NAME_features and NAME_cached. A request may hold several pairs."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
 
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.devices.host import HostDevice
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.feature_cache import FeatureCache
-from matchserve_runtime.padding import Pair, bucket_for, narrowed, pack, pad_all, unpad, unstack
+from matchserve_runtime.features import Features
+from matchserve_runtime.padding import Pair, bucket_for, pack, pad_all, unpad
+from matchserve_runtime.pipeline import Matched, Pipeline, Side
+from matchserve_runtime.settings import MATCHING, Settings
+from matchserve_runtime.slots import Lease, Slots, cache_bytes
 from matchserve_runtime.store.manifest import ONNX_RUNTIME
-from matchserve_server.pair_requests import pairs_of
-from matchserve_server.steps.base import Request, Step
-
-# The pairs of a request, and what goes back beside their matches.
-_PadJob = tuple[list[Pair], Tensors]
+from matchserve_server.pair_requests import cached_sides, from_tensors
+from matchserve_server.steps.base import Answer, Request, Step
 
 
-class PadStep(Step[_PadJob]):
+class _Job(NamedTuple):
+    pairs: list[tuple[Side, Side, Settings]]
+    # The outputs that go back beside the matches.
+    beside: Tensors
+
+
+class PadStep(Step[Tensors]):
+    """Without fused kernels it also holds NAME_cached's features, in the host's memory."""
+
     def load(self) -> None:
-        self._cache = FeatureCache.from_environment(on_cpu=self.manifest.engine == ONNX_RUNTIME)
-        (self._type,) = (spec.dtype for spec in self.manifest.networks["matcher"].inputs if spec.name == "descriptors")
+        self._host = HostDevice()
+        self._slots = Slots(self._host.allocate, cache_bytes(on_cpu=self.manifest.engine == ONNX_RUNTIME))
 
-    def prepare(self, request: Request) -> _PadJob:
-        return pairs_of(request, self.manifest, self._cache)
+    def prepare(self, request: Request) -> Tensors:
+        manifest, tensors, lane = self.manifest, request.tensors, self._host.compute
+        threshold, keys = manifest.defaults.overridden(request.parameters, MATCHING).match_threshold, {}
+        if "keys" in tensors:
+            with contextlib.closing(Lease(self._slots)) as lease:
+                keys["cached_keys"], slots = cached_sides(request, manifest, lease, lane)
+                sides = [slot.download(lane).result() for slot in slots]
+        else:
+            rows = max(map(len, tensors.values()), default=1)
+            sides = [from_tensors(tensors, position, manifest) for position in range(2 * rows)]
+        pairs = [Pair(first, second, threshold) for first, second in zip(sides[::2], sides[1::2], strict=True)]
+        return pad_all(pairs, bucket_for(max(map(len, sides)), manifest.buckets), manifest.descriptor_type) | keys
 
-    def run(self, jobs: Sequence[_PadJob]) -> list[Tensors]:
-        return [
-            pad_all(pairs, bucket_for(max(pair.longest for pair in pairs), self.manifest.buckets), self._type) | keys
-            for pairs, keys in jobs
-        ]
+    def run(self, jobs: Sequence[Tensors]) -> Sequence[Answer]:
+        return jobs
 
 
-class MatcherStep(Step[list[Tensors]]):
+class MatcherStep(Step[tuple[_Job, int]]):
     def load(self) -> None:
-        self._matcher = self.open_matcher()
+        self._pipeline = self.open_pipeline("matcher")
 
-    def prepare(self, request: Request) -> list[Tensors]:
+    def prepare(self, request: Request) -> tuple[_Job, int]:
         tensors = request.tensors
         sizes = {tensors["keypoints"].shape[2], tensors["scores"].shape[2], tensors["descriptors"].shape[3]}
         if len(sizes) != 1 or not sizes <= set(self.manifest.buckets):
@@ -42,37 +63,82 @@ class MatcherStep(Step[list[Tensors]]):
                 f"this model takes features padded to one of {self.manifest.buckets}; "
                 f"call {self.manifest.name}_features, which pads them"
             )
-        # Each in its own bucket, so that a long neighbour changes neither a pair's cost nor its rounding.
-        (size,), buckets = sizes, self.manifest.buckets
-        return [narrowed(pair, bucket_for(min(pair["counts"].max(), size), buckets)) for pair in unstack(tensors)]
 
-    def run(self, jobs: Sequence[list[Tensors]]) -> list[Tensors]:
-        matched = iter(self._matcher.match_padded([pair for pairs in jobs for pair in pairs]))
-        return [pack(list(islice(matched, len(pairs)))) for pairs in jobs]
+        def side(row: int, index: int) -> Features:
+            keypoints, scores, descriptors = (tensors[x][row, index] for x in ("keypoints", "scores", "descriptors"))
+            padded = Features(keypoints, scores, descriptors, tuple(tensors["image_sizes"][row, index].tolist()))
+            # At its true count, so that a long neighbour changes neither a pair's cost nor its rounding.
+            return padded[: max(tensors["counts"][row, index], 0)]
+
+        thresholds = enumerate(tensors["match_threshold"].ravel().tolist())
+        pairs = [(side(n, 0), side(n, 1), replace(self.manifest.defaults, match_threshold=x)) for n, x in thresholds]
+        return _Job(list(pairs), {}), sizes.pop()
+
+    def run(self, jobs: Sequence[tuple[_Job, int]]) -> list[Answer]:
+        outcomes = zip(_matched(self._pipeline, [job for job, _ in jobs]), jobs, strict=True)
+        return [rows if isinstance(rows, Exception) else _padded(rows, size) for rows, (_, size) in outcomes]
 
 
-class CachedStep(Step[_PadJob]):
-    """NAME_cached in one process, whose matcher holds the descriptors where it needs them."""
+class CachedStep(Step[_Job]):
+    """NAME_cached in one process, which holds its features where the matcher needs them."""
 
     def load(self) -> None:
-        self._matcher = self.open_matcher()
-        self._cache = FeatureCache.from_environment(on_cpu=False, hold=self._matcher.keep)
+        self._pipeline = self.open_pipeline("matcher")
+        self._lease, self._lane = self._pipeline.lease(), self._pipeline.model.device.compute
 
-    def prepare(self, request: Request) -> _PadJob:
-        return pairs_of(request, self.manifest, self._cache)
+    def answer(self, requests: Sequence[Request]) -> list[Answer]:
+        with contextlib.closing(self._lease):
+            answers = super().answer(requests)
+            # A request that was refused may have begun an upload that no match waited for.
+            self._lane.wait()
+        return answers
 
-    def run(self, jobs: Sequence[_PadJob]) -> list[Tensors]:
-        matched = iter(self._matcher.match([pair for pairs, _ in jobs for pair in pairs]))
+    def prepare(self, request: Request) -> _Job:
+        settings = self.manifest.defaults.overridden(request.parameters, MATCHING)
+        keys, slots = cached_sides(request, self.manifest, self._lease, self._lane)
+        pairs = [(first, second, settings) for first, second in zip(slots[::2], slots[1::2], strict=True)]
+        return _Job(list(pairs), {"cached_keys": keys} | self.origin(request, len(keys)))
+
+    def run(self, jobs: Sequence[_Job]) -> list[Answer]:
         return [
-            pack(list(islice(matched, len(pairs)))) | keys | {"computed_by": self.computed_by.repeat(len(pairs), 0)}
-            for pairs, keys in jobs
+            rows if isinstance(rows, Exception) else pack(list(map(matches_of, rows))) | job.beside
+            for rows, job in zip(_matched(self._pipeline, jobs), jobs, strict=True)
         ]
 
 
 class UnpadStep(Step[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
-        return unpad(request.tensors, counts) | {"computed_by": self.computed_by.repeat(len(counts), axis=0)}
+        return unpad(request.tensors, counts) | self.origin(request, len(counts))
 
-    def run(self, jobs: Sequence[Tensors]) -> list[Tensors]:
-        return list(jobs)
+    def run(self, jobs: Sequence[Tensors]) -> Sequence[Answer]:
+        return jobs
+
+
+def matches_of(pair: tuple[Matched, Matched]) -> Tensors:
+    """A batch of one."""
+    return {
+        f"{name}{index}": array[None]
+        for index, side in enumerate(pair)
+        for name, array in (("matches", side.matches), ("matching_scores", side.matching_scores))
+    }
+
+
+def _matched(pipeline: Pipeline, jobs: Sequence[_Job]) -> list[list[tuple[Matched, Matched]] | Exception]:
+    """A request fails as a whole."""
+    results = iter(pipeline.match([pair for job in jobs for pair in job.pairs]).result())
+    outcomes: list[list[tuple[Matched, Matched]] | Exception] = []
+    for job in jobs:
+        own = list(islice(results, len(job.pairs)))
+        faults = [result for result in own if isinstance(result, Exception)]
+        outcomes.append(faults[0] if faults else [result for result in own if not isinstance(result, Exception)])
+    return outcomes
+
+
+def _padded(rows: Sequence[tuple[Matched, Matched]], size: int) -> Tensors:
+    matches, scores = np.full((len(rows), 2, size), -1, np.int32), np.zeros((len(rows), 2, size), np.float32)
+    for row, pair in enumerate(rows):
+        for index, side in enumerate(pair):
+            matches[row, index, : len(side.matches)] = side.matches
+            scores[row, index, : len(side.matches)] = side.matching_scores
+    return {"matches": matches, "matching_scores": scores}

@@ -1,0 +1,104 @@
+"""A photo whose header has been read, and its pixels as the host decodes them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.imaging.decoding import open_image
+from matchserve_runtime.imaging.jpeg_header import JpegHeader, read_jpeg_header
+from matchserve_runtime.imaging.views import View, view_of
+from matchserve_runtime.memory import MemoryBudget
+from matchserve_runtime.settings import MAX_IMAGE_BYTES, MAX_PIXELS, Settings
+
+# Decoding, converting and turning hold up to this many times the bytes of the stored pixels.
+WORKING_COPIES = 4
+# An image that needs less is not worth asking how much memory is free.
+UNRESERVED_BYTES = 64 << 20
+# libjpeg shrinks by these as it decodes. Short of this margin over the view, its coarser filter would change matches.
+JPEG_DIVISORS, JPEG_MARGIN = (8, 4, 2), 2
+_BUDGET = MemoryBudget()
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    # What to call it in a message.
+    label: str
+    view: View
+    # The bytes of a file, or 8-bit pixels in grey or RGB.
+    source: memoryview | Array
+    # About how many bytes a pixel takes as stored.
+    pixel_bytes: int
+    # Of an ordinary JPEG, which a device may be able to decode.
+    jpeg: JpegHeader | None = None
+
+    @classmethod
+    def of_pixels(cls, pixels: Array) -> "Photo":
+        """Seen as they are."""
+        return cls("image", view_of((pixels.shape[1], pixels.shape[0])), pixels, pixels[0, 0].size)
+
+    def decode(self, colour: bool, *, rendered: bool = True) -> Array:
+        """The view's pixels, or unless `rendered` the stored ones. They are RGB if `colour` and the photo has any."""
+        needed = WORKING_COPIES * self.pixel_bytes * math.prod(self.view.image_size)
+        needed += math.prod(self.view.size) * (3 if colour else 1)
+        reserved = _BUDGET.reserving(needed) if needed >= UNRESERVED_BYTES else contextlib.nullcontext()
+        with _about(self.label), reserved:
+            pixels = self._shrunk_by_libjpeg(colour) if rendered else None
+            pixels = self._stored(colour) if pixels is None else pixels
+            return self.view.render(pixels) if rendered else pixels
+
+    def _stored(self, colour: bool) -> Array:
+        if isinstance(self.source, memoryview):
+            return open_image(_as_bytes(self.source)).decode(colour)
+        return self.source if colour or self.source.ndim == 2 else cv2.cvtColor(self.source, cv2.COLOR_RGB2GRAY)
+
+    def _shrunk_by_libjpeg(self, colour: bool) -> Array | None:
+        """None where that does not apply, and for a file that earns any complaint."""
+        if not (self.jpeg and self.view.by_area):
+            return None
+        room = min(stored / seen for stored, seen in zip(self.view.upright_size, self.view.size, strict=True))
+        width, height = self.view.image_size
+        for divisor in JPEG_DIVISORS:
+            # A side that does not divide would gain part of a pixel, and so shift the keypoints.
+            if divisor * JPEG_MARGIN <= room and width % divisor == height % divisor == 0:
+                space = "RGB" if colour and self.jpeg.channels > 1 else "GRAY"
+                least = {"min_width": width // divisor, "min_height": height // divisor}
+                with contextlib.suppress(ValueError):
+                    pixels = np.asarray(simplejpeg.decode_jpeg(self.source, space, strict=True, **least))
+                    return pixels if space == "RGB" else pixels[:, :, 0]
+                break
+        return None
+
+
+def open_photo(encoded: bytes | memoryview, settings: Settings, label: str) -> Photo:
+    """Reads the header alone, and holds it to the limits."""
+    source, jpeg = memoryview(encoded), read_jpeg_header(encoded)
+    with _about(label):
+        if jpeg and len(source) <= MAX_IMAGE_BYTES and jpeg.width * jpeg.height <= MAX_PIXELS:
+            size, orientation, pixel_bytes = (jpeg.width, jpeg.height), jpeg.orientation, jpeg.channels
+        else:
+            source = memoryview(_as_bytes(source))
+            file = open_image(_as_bytes(source))
+            size, orientation, pixel_bytes = (file.width, file.height), file.orientation, file.pixel_bytes
+        view = view_of(size, orientation, settings.resize, settings.resize_filter)
+    return Photo(label, view, source, pixel_bytes, jpeg)
+
+
+def _as_bytes(source: memoryview) -> bytes:
+    """With no copy, if it shows all of a `bytes`."""
+    return source.obj if isinstance(source.obj, bytes) and len(source.obj) == len(source) else source.tobytes()
+
+
+@contextlib.contextmanager
+def _about(label: str) -> Iterator[None]:
+    """The decoders' messages have no subject."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{label} {error}") from error

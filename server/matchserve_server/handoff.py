@@ -1,0 +1,125 @@
+"""Tensors from a client on this machine and account, through memory that the client shares with this process.
+
+The client connects to this process's socket, and sends a random token with the descriptor of a sealed memfd. Its
+requests then name that token, and where each tensor lies. The kernel says whose process has connected, and no other
+account's is heard. So nothing is ever opened by name, and no one else can read the memory or learn its token.
+"""
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import secrets
+import selectors
+import socket
+import struct
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.errors import BadInput
+
+INPUT, OUTPUT = "handoff", "handoff_reply"
+SOCKET_PREFIX = "matchserve-"
+TOKEN_LENGTH = 32
+TYPES = ("uint8", "int32", "float16", "float32")
+CREDENTIALS, TABLE_LENGTH = struct.Struct("3i"), struct.Struct("<I")
+
+
+class Handed(NamedTuple):
+    tensors: Tensors
+    # Since the client sent the request.
+    seconds: float
+
+
+class Regions:
+    """A region lasts until its client closes the connection or ends."""
+
+    def __init__(self) -> None:
+        self.address = SOCKET_PREFIX + secrets.token_hex(TOKEN_LENGTH // 2)
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        # An abstract name leaves no file behind, and is seen only where loopback leads to this server.
+        self._listener.bind(f"\0{self.address}")
+        self._listener.listen()
+        self._regions: dict[str, mmap.mmap] = {}
+        self._tokens: dict[socket.socket, str] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        threading.Thread(target=self._serve, name="handoff", daemon=True).start()
+
+    def read(self, message: Array) -> Handed | None:
+        """None if this process has not been given the region."""
+        try:
+            fields = json.loads(message.tobytes())
+            if (region := self._regions.get(fields["region"])) is None:
+                return None
+            tensors = {name: _tensor(region, *place) for name, place in fields["tensors"].items()}
+            return Handed(tensors, max(time.monotonic() - fields["sent"], 0))
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise BadInput(f"{INPUT} is not a message of matchserve.Client; send the tensors themselves") from error
+
+    def _serve(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                with contextlib.suppress(OSError):
+                    if key.fileobj is self._listener:
+                        self._accept()
+                    elif isinstance(key.fileobj, socket.socket):
+                        self._hear(key.fileobj)
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        _, account, _ = CREDENTIALS.unpack(
+            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+        )
+        if account == os.geteuid():
+            self._selector.register(connection, selectors.EVENT_READ)
+        else:
+            connection.close()
+
+    def _hear(self, connection: socket.socket) -> None:
+        """A client speaks once. Anything after that is its end."""
+        descriptors: list[int] = []
+        try:
+            token, descriptors, _, _ = socket.recv_fds(connection, TOKEN_LENGTH, 1)
+            (descriptor,) = descriptors
+            # Reading beyond the end of a file that has shrunk would kill this process.
+            is_sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            if connection in self._tokens or len(token) != TOKEN_LENGTH or not is_sealed:
+                raise ValueError(token)
+            self._tokens[connection] = token.decode()
+            self._regions[token.decode()] = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+            connection.send(token)
+        except (OSError, ValueError):
+            # A batch that is still reading the region keeps it mapped.
+            self._regions.pop(self._tokens.pop(connection, ""), None)
+            self._selector.unregister(connection)
+            connection.close()
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+
+def _tensor(region: mmap.mmap, dtype: str, shape: list[int], offset: int) -> Array:
+    if dtype not in TYPES:
+        raise ValueError(dtype)
+    return np.ndarray(shape, dtype, region, offset)
+
+
+def reply(answer: Tensors, **fields: str) -> Tensors:
+    """One tensor in place of many, each of which would cost Triton 20 µs: a table in JSON, and then the arrays."""
+    places, arrays, end = {}, [], 0
+    for name, array in answer.items():
+        if array.dtype.hasobject:
+            fields[name] = array.item().decode()
+        else:
+            places[name], end = (array.dtype.str, array.shape, end), end + array.nbytes
+            arrays.append(np.ascontiguousarray(array))
+    table = json.dumps({"tensors": places, **fields}).encode()
+    # The arrays that follow stay aligned.
+    table += b" " * (-len(table) % 4)
+    return {OUTPUT: np.frombuffer(b"".join([TABLE_LENGTH.pack(len(table)), table, *arrays]), np.uint8)[None]}  # type: ignore[list-item, unused-ignore]
