@@ -1,4 +1,4 @@
-"""What is matched: one stereo pair, at several sizes and keypoint counts."""
+"""What is matched: two files from a drone's camera, and one stereo pair at several sizes and keypoint counts."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ class Case(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """With no threshold, so that the count is reached."""
-        return {"max_keypoints": self.keypoints, "keypoint_threshold": 0}
+        """The drone's are the defaults. The others have no threshold, so that the count is reached."""
+        return {} if self == DRONE else {"max_keypoints": self.keypoints, "keypoint_threshold": 0}
 
     def photos(self, folder: Path) -> list[Path]:
         return [folder / f"{self.width}x{self.height}-{side}.jpg" for side in (0, 1)]
@@ -38,7 +38,9 @@ class Case(NamedTuple):
             return dict(stored)
 
 
-MAIN = Case(640, 480, 1024)
+DRONE, MAIN = Case(4000, 2250, 1024), Case(640, 480, 1024)
+# What the detectors see of the drone's photos.
+DRONE_VIEW = 1600, 900
 # In 640x480 pixels, most of 4096 keypoints would be noise.
 COUNTS = (Case(640, 480, 256), MAIN, Case(640, 480, 2048), Case(1600, 1200, 4096))
-CASES = (*COUNTS, Case(1600, 1200, 1024))
+CASES = (DRONE, *COUNTS, Case(1600, 1200, 1024))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-import targets
-from cases import CASES, MAIN, Case
+import ratios
+from cases import CASES, DRONE, DRONE_VIEW, MAIN, Case
 from matchserve_builder.reference import sample_photos
 from matchserve_runtime.engines.gpu import gpu_name
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
@@ -28,16 +29,19 @@ sys.path.insert(1, str(Path(__file__).absolute().parent.parent / "tests"))
 from support.compare import agreement
 
 SUPERGLUE, LIGHTGLUE = "superglue-outdoor", "lightglue-disk"
+DATA = Path(os.environ.get("MATCHSERVE_TEST_DATA") or Path(__file__).absolute().parents[2] / "shared" / "data")
+DRONE_FILES = [DATA / "camera" / f"drone-{name}.jpg" for name in "ab"]
 # Each part's name in the table, its module, and the variants that get a process each. They are timed in this order.
 PARTS = {
-    "served": (targets.SERVED, "served", [""]),
+    "served": (ratios.SERVED, "served", [""]),
     # This one shares the server of the one before.
-    "load": (targets.SERVED, "served", []),
-    "ours": (targets.IN_PROCESS, "in_process", [""]),
+    "load": (ratios.SERVED, "served", []),
+    "ours": (ratios.IN_PROCESS, "in_process", [""]),
     "A": ("A", "transformers_peer", [""]),
     "B": ("B", "tensorrt_peer", ["TF32", "fp16", "fp16, Sinkhorn in fp32"]),
     "C": ("C", "pytorch_peer", [""]),
     "kornia": ("kornia", "kornia_peer", [""]),
+    "decoders": ("decoders", "decoders", [""]),
 }
 
 say = partial(print, flush=True)
@@ -49,10 +53,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", choices=[SUPERGLUE, LIGHTGLUE], default=SUPERGLUE)
     add("--weights", type=Path, required=True, help="a folder with the authors' .pth files")
     add("--repository", type=Path, help="used as it is, if it holds the model (default: build one in --folder)")
-    add("--second-repository", type=Path, help="another build of the model, whose served speed and memory are added")
+    add("--drone", type=Path, nargs=2, default=DRONE_FILES, metavar="JPEG", help="two photos of 4000x2250")
     add("--folder", type=Path, default=Path("out/benchmark"), help="keeps the authors' results and B's plans")
     add("--parts", nargs="+", choices=PARTS, help="default: all for SuperGlue on a GPU, else `served` and the peer")
-    add("--cases", choices=["main", "all"], help="640x480 at 1024 keypoints, or more (default: all with all parts)")
+    add("--cases", choices=["main", "all"], help="the drone's and 640x480, or more (default: all with all parts)")
     add("--seconds", type=float, default=0.5, help="for each timing, which also takes at least 5 calls")
     add("--concurrency", type=int, nargs="+", default=[32, 96], help="requests in flight under load")
     add("--timeout", type=float, default=600, help="seconds for getting ready, and for each part's turn")
@@ -70,9 +74,14 @@ def built_model(options: argparse.Namespace) -> Manifest:
     return Manifest.read(version_folder(options.repository, options.model))
 
 
-def save_photos(folder: Path) -> None:
+def save_photos(folder: Path, drone: list[Path]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for case in CASES:
+    for photo, path in zip(drone, DRONE.photos(folder), strict=True):
+        if photo.exists():
+            shutil.copyfile(photo, path)
+        else:
+            say(f"{photo} is not there, so the drone's rows are left out; give --drone")
+    for case in (case for case in CASES if case != DRONE):
         for photo, path in zip(sample_photos(), case.photos(folder), strict=True):
             if not path.exists():
                 Image.open(photo).convert("RGB").resize(case.size).save(path, quality=90)
@@ -82,7 +91,9 @@ def jobs(options: argparse.Namespace, folder: Path, on_gpu: bool) -> Iterator[tu
     """The interpreter and the fields of each process's `Part`."""
     in_full = on_gpu and options.model == SUPERGLUE
     peer = "A" if options.model == SUPERGLUE else "kornia"
-    parts = options.parts or ([name for name in PARTS if name != "kornia"] if in_full else ["served", peer])
+    parts = options.parts or (
+        [name for name in PARTS if name not in ("kornia", "decoders")] if in_full else ["served", peer]
+    )
     common = {name: getattr(options, name) for name in ("model", "weights", "repository", "seconds", "perf_analyzer")}
     common |= {
         "variant": "",
@@ -97,9 +108,6 @@ def jobs(options: argparse.Namespace, folder: Path, on_gpu: bool) -> Iterator[tu
             python = options.peer_python if name == peer else sys.executable
             for variant in variants:
                 yield python, common | {"who": who, "module": module, "variant": variant}
-    if options.second_repository:
-        second = {"who": targets.SECOND, "module": "served", "variant": "briefly"}
-        yield sys.executable, common | second | {"repository": options.second_repository}
 
 
 def judged(message: dict[str, Any], folder: Path) -> Result:
@@ -107,7 +115,8 @@ def judged(message: dict[str, Any], folder: Path) -> Result:
     if ends is not None and case.reference_file(folder).exists():
         theirs = case.reference(folder)
         expected = matched_ends([theirs["keypoints0"], theirs["keypoints1"]], theirs["matches0"]).reshape(-1, 2, 2)
-        message["agreement"] = len(expected), *agreement(np.reshape(ends, (-1, 2, 2)), expected, TOLERANCE)
+        tolerance = TOLERANCE * (DRONE.width / DRONE_VIEW[0] if case == DRONE else 1)
+        message["agreement"] = len(expected), *agreement(np.reshape(ends, (-1, 2, 2)), expected, tolerance)
     return Result(**message | {"measure": Measure(message["measure"]), "case": case})
 
 
@@ -115,7 +124,7 @@ def main() -> None:
     options = parse_arguments()
     manifest, start = built_model(options), time.monotonic()
     folder = options.folder / options.model
-    save_photos(folder)
+    save_photos(folder, options.drone)
     cores = len(os.sched_getaffinity(0))
     on_gpu = manifest.engine != ONNX_RUNTIME
     say(f"{options.model} ({manifest.computed_by}) on {gpu_name() if on_gpu else 'the CPU'}, {cores} cores")
@@ -130,7 +139,7 @@ def main() -> None:
             for message in process.take_turn(time.monotonic() + options.timeout):
                 results.append(judged(message, folder))
                 say(f"{results[-1]} {time.monotonic() - start:.0f} |")
-    say("", *targets.table(results, on_gpu), sep="\n")
+    say("", *ratios.table(results), sep="\n")
     say(f"\nDone after {time.monotonic() - start:.0f} s.")
     if failed := [process.name for process in processes if process.failed]:
         raise SystemExit(f"These parts failed, as shown above: {'; '.join(failed)}")

@@ -5,7 +5,7 @@ from enum import Enum
 
 from cases import MAIN, Case
 
-# A match is the authors' if both its ends are this many pixels from theirs.
+# A match is the authors' if both its ends are this many of the detector's pixels from theirs.
 TOLERANCE = 1.5
 LEAST_RETURNED, MOST_EXTRA = 0.94, 0.06
 HEADER = "| Who | What | Image, keypoints | Figures | The authors' matches | At, s |\n|---|---|---|---|---|---|"
@@ -13,9 +13,14 @@ HEADER = "| Who | What | Image, keypoints | Figures | The authors' matches | At,
 
 class Measure(str, Enum):
     FILES = "JPEG files to matches"
+    REMOTE_FILES = "JPEG files to matches, all through gRPC"
+    BATCH_FILES = "JPEG files to matches, batched"
+    STAGES = "ms a pair by stage"
+    FEATURES = "features to matches"
+    REMOTE_FEATURES = "features to matches, all through gRPC"
+    CLIENT_LOAD = "JPEG files under load from Clients"
     MODEL = "decoded images to matches, batched"
-    DECODING = "decoding two files"
-    EXTRACTOR = "extractor, two images"
+    DECODING = "decoding files"
     ON_DEVICE = "matcher, inputs on the GPU"
     FROM_HOST = "matcher, host to host"
     BATCH_ON_DEVICE = "matcher, batched, inputs on the GPU"
@@ -26,7 +31,6 @@ class Measure(str, Enum):
     ARRIVALS = "images arriving at 70% of the peak rate"
     FIRST_CALL = "a new client's first call to a new server"
     FIRST_SEEN = "first-seen count or batch size"
-    MATCHER_MEMORY = "GPU memory of the matcher for one pair"
     MEMORY = "GPU memory of the server"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-import targets
+import ratios
 from matchserve_cli.load import workloads
 from part import Part
 from parts import served_load
@@ -50,18 +50,16 @@ def test_mixed_counts_are_whole_requests(client, small):
 
 def test_a_peer_counts_at_its_fastest_correct_precision():
     results = [
-        Result(targets.IN_PROCESS, Measure.ON_DEVICE, median_ms=1, agreement=(100, 99, 1)),
+        Result(ratios.IN_PROCESS, Measure.ON_DEVICE, median_ms=1, agreement=(100, 99, 1)),
         Result("B", Measure.ON_DEVICE, "fp32", median_ms=4, agreement=(100, 100, 0)),
         Result("B", Measure.ON_DEVICE, "TF32", median_ms=2.5, agreement=(100, 94, 6)),
         Result("B", Measure.ON_DEVICE, "loses some", median_ms=2, agreement=(100, 93, 0)),
         Result("B", Measure.ON_DEVICE, "adds some", median_ms=2, agreement=(100, 100, 7)),
-        Result("B", Measure.ON_DEVICE, f"TF32, {targets.GRAPH}", median_ms=1.5, agreement=(100, 94, 6)),
+        Result("B", Measure.ON_DEVICE, f"TF32, {ratios.GRAPH}", median_ms=1.5, agreement=(100, 94, 6)),
     ]
-    _, enqueued, recorded = targets.table(results, on_gpu=True)
-    assert "2.5 times as fast as B (TF32; " in enqueued
-    assert enqueued.endswith("| 3 times | NO |")
-    assert "1.5 times as fast as B (TF32, CUDA graph; " in recorded
-    assert recorded.endswith("| faster | yes |")
+    _, enqueued, recorded = ratios.table(results)
+    assert enqueued.endswith("| B, 2.50 ms (TF32; 94.0% of 100, 6.0% extra) | 2.5 |")
+    assert recorded.endswith("| B, 1.50 ms (TF32, CUDA graph; 94.0% of 100, 6.0% extra) | 1.5 |")
 
 
 @pytest.mark.parametrize(("seconds", "reason"), [(60, "No module named 'parts.absent'"), (0, "took too long")])

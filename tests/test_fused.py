@@ -1,6 +1,5 @@
 """What can be checked of the fused kernels with no GPU. tests/gpu runs them."""
 
-
 import numpy as np
 import pytest
 from google.protobuf import text_format

@@ -74,16 +74,20 @@ def opened(folder, file, **options):
     return Pipeline(open_model(manifest, version_folder(folder, manifest.name, Role.MATCHER), ["matcher"]))
 
 
+def matched(pipeline, first, second, threshold=0):
+    return succeeded(pipeline.match([(first, second, Settings(1, 0, threshold))]).result()[0])[0]
+
+
 def assert_unpadded(matcher, features, counts, threshold=0):
     first, second = (side[:count] for side, count in zip(features, counts, strict=True))
     expected, confidence = (
         x[0].numpy() for x in by_rows(*(torch.tensor(s.descriptors.T)[None] for s in (first, second)))
     )
-    found, _ = succeeded(matcher.match([(first, second, Settings(1, 0, threshold))]).result()[0])
+    found = matched(matcher, first, second, threshold)
     np.testing.assert_array_equal(found.matches, np.where(confidence > threshold, expected, -1))
     np.testing.assert_allclose(found.matching_scores, confidence, atol=1e-4)
     (matched,) = np.nonzero(found["matches0"][0] >= 0)
-    assert found["matches1"][0][found["matches0"][0][matched]].tolist() == matched.tolist()
+    assert found["matches1"][0][found["matches0"][0][linked]].tolist() == matched.tolist()
     assert len(matched) > 20
 
 
@@ -105,7 +109,7 @@ def test_layouts_are_worked_out_and_run_at_true_counts(tmp_path, sift, call, nam
 def test_a_fixed_count_without_masks_refuses_others_and_says_why(tmp_path, sift):
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", by_rows, ["desc0", "desc1"], ["m0", "s0"], 200))
     with pytest.raises(BadInput, match=r"exactly 200\. It has no masks"):
-        matcher.match([Pair(sift[0][:200], sift[1][:199], 0)])
+        matched(matcher, sift[0][:200], sift[1][:199])
     assert_unpadded(matcher, sift, (200, 200))
 
 
@@ -114,7 +118,7 @@ def test_a_fixed_count_with_masks_is_padded(tmp_path, sift):
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", masked, names, ["matches0", "scores0"], 280))
     assert_unpadded(matcher, sift, (280, 131))
     with pytest.raises(BadInput, match="this matcher holds 280"):
-        matcher.match([Pair(sift[0][:281], sift[1][:5], 0)])
+        matched(matcher, sift[0][:281], sift[1][:5])
 
 
 def test_what_is_ambiguous_is_asked_for(tmp_path, sift):
@@ -134,8 +138,7 @@ def test_distances_and_similarities_are_not_taken_for_confidences(tmp_path, sift
 
     names = ["desc0", "desc1"]
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", with_distances, names, ["matches0", "distances0"]))
-    (found,) = matcher.match([Pair(sift[0], sift[0], 0.5)])
-    assert found["matches0"][0].tolist() == list(range(300))
+    assert matched(matcher, sift[0], sift[0], 0.5).matches.tolist() == list(range(300))
     cosines = export_matcher(tmp_path / "m.onnx", lambda a, b: a @ b.transpose(1, 2), names, ["scores"])
     with pytest.raises(BadInput, match="no log assignment"):
         opened(tmp_path, cosines)

@@ -7,8 +7,8 @@ import torch
 
 from cases import MAIN
 from part import Part, matched_ends
+from ratios import GRAPH
 from results import Measure
-from targets import GRAPH
 
 Tensors = dict[str, torch.Tensor]
 DESCRIPTOR_WIDTH = 256

@@ -61,18 +61,16 @@ class Load:
                 for make in (workloads.of_images, workloads.of_features)
             )
 
-    def measure(self, briefly: bool) -> None:
+    def measure(self) -> None:
         """The accuracy beside a rate is that of the same request, sent alone: perf_analyzer drops the answers."""
-        concurrencies = self._part.concurrencies[:1] if briefly else self._part.concurrencies
+        concurrencies = self._part.concurrencies
         if peak := self._best(Measure.IMAGE_LOAD, self._images, False, concurrencies):
             with self._part.attempt(Measure.ARRIVALS):
-                if not briefly:
-                    self._run(PoissonRun, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
+                self._run(PoissonRun, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
         # Only through shared memory: else perf_analyzer spends longer on its copies of the inputs than on sending them.
         peak = self._best(Measure.FEATURE_LOAD, self._features, True, concurrencies)
-        if not briefly:
-            best = [peak.concurrency if peak else concurrencies[0]]
-            self._best(Measure.MIXED_LOAD, with_mixed_counts(self._features), True, best)
+        best = [peak.concurrency if peak else concurrencies[0]]
+        self._best(Measure.MIXED_LOAD, with_mixed_counts(self._features), True, best)
 
     def _best(self, measure: Measure, workload: Workload, shared: bool, concurrencies: list[int]) -> Row | None:
         rows = []

@@ -7,7 +7,7 @@ import torch
 import transformers
 from PIL import Image
 
-from cases import MAIN
+from cases import DRONE, MAIN, Case
 from hub_snapshot import transformers_superglue
 from part import Part
 from parts.threads import thread_counts
@@ -23,8 +23,8 @@ def run(part: Part) -> None:
     has_torchvision = transformers.utils.is_torchvision_available()
     processor = (transformers.SuperGlueImageProcessor if has_torchvision else transformers.SuperGlueImageProcessorPil)()
 
-    def prepared() -> torch.Tensor:
-        images = [Image.open(photo) for photo in MAIN.photos(part.folder)]
+    def prepared(case: Case = MAIN) -> torch.Tensor:
+        images = [Image.open(photo) for photo in case.photos(part.folder)]
         return processor(images, return_tensors="pt").to(part.device)["pixel_values"]
 
     def ends(outputs: Any) -> Any:
@@ -46,6 +46,9 @@ def run(part: Part) -> None:
     for threads in thread_counts(part):
         detail = f"transformers {transformers.__version__}, {threads}"
         part.time(Measure.FILES, lambda: ends(model(prepared())), lambda found: found, detail=detail)
+        if DRONE in part.cases:
+            # Its processor shrinks every photo to 640x480, so these are other matches than the authors' at 1600.
+            part.time(Measure.FILES, lambda: ends(model(prepared(DRONE))), case=DRONE, detail=f"{detail}, at 640x480")
         part.time(Measure.DECODING, prepared, detail=f"with its processor, {threads}")
     for pixels in batches:
         part.time(Measure.MODEL, partial(alone, pixels), ends, len(pixels), detail=f"{len(pixels)} pairs a call")

@@ -134,5 +134,7 @@ def unpack(reply: NDArray[np.uint8]) -> Tensors:
     start = TABLE_LENGTH.size + TABLE_LENGTH.unpack_from(content)[0]
     fields = json.loads(content[TABLE_LENGTH.size : start])
     places = fields.pop("tensors").items()
-    arrays: Tensors = {name: np.ndarray(shape, dtype, content, start + offset) for name, (dtype, shape, offset) in places}
+    arrays: Tensors = {
+        name: np.ndarray(shape, dtype, content, start + offset) for name, (dtype, shape, offset) in places
+    }
     return arrays | {name: np.array([[text.encode()]], object) for name, text in fields.items()}

@@ -50,9 +50,10 @@ class Features:
             )
         descriptors = converted(self.descriptors, np.float32)
         squares = np.einsum("dn,dn->n", descriptors, descriptors)
-        for name, array in ("keypoints", self.keypoints), ("scores", self.scores), ("descriptors", squares):
-            if not np.isfinite(array).all():
-                raise BadInput(f"{name}{side} holds NaN, infinite or overflowing values; remove those keypoints")
+        for name, array in ("keypoints", self.keypoints), ("scores", self.scores), ("descriptors", descriptors):
+            # Finite lengths save a second pass over the descriptors.
+            if not (array is descriptors and np.isfinite(squares).all()) and not np.isfinite(array).all():
+                raise BadInput(f"{name}{side} holds NaN or infinite values; remove those keypoints")
         if min(self.image_size) < 1:
             raise BadInput(f"image_size{side} is {self.image_size}; give the image's width and height in pixels")
         # A learned matcher would answer these with few matches or none. Of one that runs as exported, less is known.

@@ -172,7 +172,8 @@ def test_the_layers_alone_and_in_a_batch(gpu, networks, greys, family):
 def test_compute_sanitizer_finds_nothing():
     sanitizer = shutil.which("compute-sanitizer")
     assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
-    chosen = "(staging and not camera and not sky) or stem or tied or (assignment and 256 and not 100) or (layers and lightglue)"
+    chosen = "(staging and not camera and not sky) or stem or tied or (assignment and 256 and not 100)"
+    chosen += " or (layers and lightglue)"
     tests = [
         sys.executable,
         "-m",
