@@ -2,7 +2,7 @@
 # docker compose --profile cpu up    the same without a GPU
 # docker compose run --rm bench      puts the GPU server under load
 #
-# docs/deployment.md describes PRESET, WEIGHTS, BACKEND and IMAGE.
+# docs/deployment.md describes PRESET, WEIGHTS, BACKEND, IMAGE and SHARED_MEMORY.
 
 # One image and the same GPUs build and serve, because a plan loads only in the TensorRT that built it.
 x-gpu: &gpu
@@ -41,7 +41,7 @@ x-builder: &builder
   environment: [HF_ENDPOINT, HF_TOKEN]
 
 x-server: &server
-  command: serve --repository /models --host 0.0.0.0
+  command: serve --repository /models --host 0.0.0.0 ${SHARED_MEMORY:+--shared-memory}
   # Triton passes tensors to its Python backend through shared memory, and Docker's default is too small.
   shm_size: 2gb
   restart: on-failure
@@ -88,7 +88,7 @@ services:
       target: nvidia
     profiles: [bench]
     command: bench --url triton:8001 --model "${PRESET:-sift}" --input both
-    # So that perf_analyzer can pass tensors through the server's shared memory.
+    # So that perf_analyzer can pass tensors through the server's shared memory, if SHARED_MEMORY is set.
     ipc: service:triton
     depends_on:
       triton:

@@ -102,7 +102,8 @@ def server_for(options: argparse.Namespace) -> Iterator[str]:
         return
     if not options.no_build:
         build(options.model, options.repository, weights=options.weights, report=partial(say, file=sys.stderr))
-    with running_server(options.repository, only=[role.model_name(options.model) for role in ROLES_FOR_SETS]) as server:
+    only = [role.model_name(options.model) for role in ROLES_FOR_SETS]
+    with running_server(options.repository, only=only, shared_memory=True) as server:
         yield server.url
 
 

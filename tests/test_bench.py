@@ -81,6 +81,13 @@ def slow_runs(analyzer, tmp_path_factory):
         yield {name: pool.submit(measure, server.url, name) for name in ANSWERS}
 
 
+@pytest.fixture(scope="module")
+def url(repository):
+    only = [folder.name for folder in repository.glob("sift*") if folder.name != "sift_cached"]
+    with running_server(repository, only=only, shared_memory=True) as server:
+        yield server.url
+
+
 @pytest.fixture
 def quick(analyzer, pair):
     return [*pair, "--model=sift", "--max-keypoints=200", "--seconds=3", f"--perf-analyzer={analyzer}"]
@@ -162,19 +169,47 @@ def test_a_run_that_hangs_is_stopped(analyzer, url, client, pair, tmp_path):
         Run(found, url, workload, workload.write_input_file(tmp_path), False, 1, 0.1, 1).measure(0.01)
 
 
-def test_another_clients_shared_memory_is_left_alone(quick, url, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["theirs", "matches0"])
+def test_another_clients_shared_memory_is_left_alone(quick, url, tmp_path, capsys, name):
     words = *quick, "--url", url, "--print-command", "--input-dir", tmp_path
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as file, triton.InferenceServerClient(url) as other:
         file.truncate(8)
-        other.register_system_shared_memory("theirs", f"/{Path(file.name).name}", 8)
+        other.register_system_shared_memory(name, f"/{Path(file.name).name}", 8)
         try:
-            with pytest.raises(BadInput, match=r"another client's shared memory \(theirs\)"):
+            with pytest.raises(BadInput, match=rf"another client's shared memory \({name}\)"):
                 run_here(*words, "--shared-memory=on")
             run_here(*words)
-            assert "theirs" in other.get_system_shared_memory_status().regions
+            assert name in other.get_system_shared_memory_status().regions
         finally:
-            other.unregister_system_shared_memory("theirs")
+            other.unregister_system_shared_memory(name)
     assert re.findall(r"--shared-memory=(\w+)", capsys.readouterr().out) == ["none"] * 3
+
+
+def test_a_file_that_is_named_like_an_output_is_left_alone(quick, url, capsys):
+    theirs = shared_memory.FOLDER / "matches0"
+    with theirs.open("x") as file:
+        file.write("a user's own")
+    try:
+        with pytest.raises(BadInput, match=f"would overwrite and remove {theirs}"):
+            run_here(*quick, "--url", url, "--concurrency=1", "--shared-memory=on")
+        with (
+            contextlib.closing(shared_memory.SharedMemory(url, 60)) as server,
+            pytest.raises(BadInput, match="would overwrite"),
+            server.reserved("sift"),
+        ):
+            pass
+        assert theirs.read_text() == "a user's own"
+    finally:
+        theirs.unlink(missing_ok=True)
+
+
+def test_an_input_file_replaces_no_other(quick, url, tmp_path, capsys):
+    (tmp_path / "sift.input.json").write_text("a user's own")
+    for _ in range(2):
+        run_here(*quick, "--url", url, "--concurrency=1", "--print-command", "--input-dir", tmp_path)
+    (ours,) = set(re.findall(r"--input-data=(\S+)", capsys.readouterr().out))
+    assert set(json.loads(Path(ours).read_text())["data"][0]) == {"image0", "image1"}
+    assert (tmp_path / "sift.input.json").read_text() == "a user's own"
 
 
 def test_a_server_that_cannot_see_our_shared_memory(quick, url, tmp_path, monkeypatch):

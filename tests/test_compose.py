@@ -63,6 +63,11 @@ def test_the_variables_reach_the_build_as_they_were_typed(every):
     assert [volume["source"] for volume in builder["volumes"] if volume["target"] == str(options.weights)] == [folder]
 
 
+def test_shared_memory_is_opened_only_on_request(every):
+    for server, opened in (every["triton"], False), (services("config", SHARED_MEMORY="1")["triton"], True):
+        assert parser().parse_args(server["command"]).shared_memory == opened
+
+
 def test_the_dockerfile_passes_hadolint_and_gets_the_files_that_it_uses():
     output_of("hadolint", "Dockerfile")
     admitted = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text("utf-8"), re.MULTILINE))
@@ -82,8 +87,10 @@ def test_the_commands_build_serve_report_health_and_bench(every, analyzer, tmp_p
     with serving(every["triton"]["command"], tmp_path) as ports:
         assert is_healthy(ports.http)
         bench = [word.replace("triton:8001", f"127.0.0.1:{ports.grpc}") for word in every["bench"]["command"]]
-        short = ["--input=features", "--shared-memory=off", "--concurrency=1", "--seconds=1", "--max-keypoints=100"]
+        short = ["--input=features", "--concurrency=1", "--seconds=1", "--max-keypoints=100"]
         measured = matchserve(*bench, *short, "--json", "--perf-analyzer", analyzer)
         assert measured.returncode == 0, measured.stderr
-        assert json.loads(measured.stdout)[0]["requests"] > 0
+        (row,) = json.loads(measured.stdout)
+        assert (row["shared_memory"], row["requests"] > 0) == (False, True)
+        assert "refuses shared memory; run `matchserve serve --shared-memory`" in measured.stderr
     assert not is_healthy(ports.http)

@@ -93,6 +93,11 @@ def test_the_probes_pass(pod, replica):
         assert get(getattr(replica, probe["port"]), probe["path"])[0] == 200
 
 
+def test_a_replica_refuses_the_apis_that_reach_other_callers(replica):
+    for path in "systemsharedmemory/status", "logging", "trace/setting":
+        assert get(replica.http, f"/v2/{path}")[0] == 403
+
+
 def test_triton_has_the_metrics_that_the_manual_names(replica):
     named = set(re.findall(r"\bnv_\w+", (ROOT / "docs/deployment.md").read_text("utf-8")))
     without_gpu = {name for name in named if not name.startswith("nv_gpu_")}

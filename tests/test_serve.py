@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc as triton
+import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
@@ -161,6 +162,18 @@ def test_tls_admits_whom_it_should(one_model, pem, mutual):
         assert is_admitted(**trusting, private_key=pem / "client.key", certificate_chain=pem / "client.crt")
         assert is_admitted(**trusting, private_key=pem / "server.key", certificate_chain=pem / "server.crt") != mutual
         assert listening(process) == ["127.0.0.1", "127.0.0.2", "127.0.0.2"]
+        (port,) = (word.partition("=")[2] for word in process.args if str(word).startswith("--http-port"))
+        with tritonclient.http.InferenceServerClient(f"127.0.0.1:{port}") as plain:
+            assert plain.is_server_ready()
+            inputs = [tritonclient.http.InferInput(f"image{side}", [1, 1], "BYTES") for side in (0, 1)]
+            for tensor in inputs:
+                tensor.set_data_from_numpy(np.array([[b"P5 1 1 255 a"]], object))
+            calls = plain.get_model_config, plain.get_model_metadata, plain.get_inference_statistics
+            for call in *calls, partial(plain.infer, inputs=inputs), lambda _: plain.get_model_repository_index():
+                with (
+                    pytest.raises(InferenceServerException, match="restricted") if mutual else contextlib.nullcontext()
+                ):
+                    assert call("sift")
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,8 @@ def time_first_seen(part: Part, client: Client) -> None:
 
 def run(part: Part) -> None:
     briefly = part.variant == "briefly"
-    with running_server(part.repository, only=[role.model_name(part.model) for role in Role]) as server:
+    only = [role.model_name(part.model) for role in Role]
+    with running_server(part.repository, only=only, shared_memory=True) as server:
         # A collection that walks everything imported would pass for a stall.
         gc.freeze()
         part.wait_for_turn()

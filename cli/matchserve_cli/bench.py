@@ -90,15 +90,17 @@ def run(options: argparse.Namespace) -> None:
 
     kinds = list(ROLES) if options.input == "both" else [options.input]
     makers = {"images": workloads.of_images, "features": workloads.of_features}
+    roles = [role for kind in kinds for role in ROLES[kind]]
     with (
-        serving.server_for(options, [role for kind in kinds for role in ROLES[kind]]) as (url, model),
+        serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model),
         Client(url, timeout=options.timeout) as client,
         contextlib.closing(SharedMemory(url, options.timeout)) as server,
     ):
         tried = [makers[kind](client, model, photos, settings) for kind in kinds]
         on_cpu = tried[0].matches.computed_by.startswith("onnxruntime")
         concurrencies = options.concurrency or (CPU_CONCURRENCIES if on_cpu else GPU_CONCURRENCIES)
-        sweep = Sweep(executable, tried, _modes(options.shared_memory, server), concurrencies, options.seconds)
+        modes = _modes(options.shared_memory, server, [workload.triton_model for workload in tried])
+        sweep = Sweep(executable, tried, modes, concurrencies, options.seconds)
         if options.print_command:
             _print_commands(options, sweep, server.url)
             return
@@ -111,7 +113,7 @@ def _print_commands(options: argparse.Namespace, sweep: "Sweep", url: str) -> No
 
     if options.url is None:
         url = f"localhost:{DEFAULT_PORT}"
-        say(f"These call {url}, so start `matchserve serve` first")
+        say(f"These call {url}, so start `matchserve serve{' --shared-memory' * any(sweep.shared_memory)}` first")
     for planned in sweep.runs(url, options.input_dir or Path()):
         print(planned.for_a_shell())
 
@@ -147,11 +149,11 @@ def _measure(
         show(f"Saved {options.plot}")
 
 
-def _modes(asked: str | None, server: "SharedMemory") -> list[bool]:
-    if asked == "off" or not (obstacle := server.obstacle()):
+def _modes(asked: str | None, server: "SharedMemory", models: Sequence[str]) -> list[bool]:
+    if asked == "off" or not (obstacle := server.obstacle(models)):
         return SHARED_MEMORY[asked or "both"]
     if asked:
-        raise BadInput(f"{obstacle}; use --shared-memory off")
+        raise BadInput(f"{obstacle}, or use --shared-memory off")
     say(f"Leaving out shared memory: {obstacle}")
     return SHARED_MEMORY["off"]
 

@@ -12,6 +12,7 @@ from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
 from matchserve_runtime.errors import BadInput, Failure, for_repository
 from matchserve_runtime.store.replacement import recover
+from matchserve_server.launch.search_paths import forestall_empty_entry
 
 COMMANDS = {
     "build": build,
@@ -41,6 +42,7 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(match.join_resize(sys.argv[1:] if arguments is None else arguments))
     unwind_on_signals()
+    forestall_empty_entry()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -24,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for service, port in ("grpc", 8001), ("http", 8000), ("metrics", 8002):
         parser.add_argument(f"--{service}-port", type=_port, default=port, metavar="PORT", help=f"default: {port}")
     parser.add_argument("--reload", action="store_true", help="take up models as they are built, added or removed")
+    parser.add_argument(
+        "--shared-memory",
+        action="store_true",
+        help="for perf_analyzer: let every caller read and write this account's files in /dev/shm",
+    )
     parser.add_argument("--verbose", action="store_true", help="show Triton's whole log, not only its errors")
     parser.add_argument("--print-command", action="store_true", help="print the plain tritonserver command, and exit")
     parser.add_argument("triton_options", nargs="*", metavar="-- OPTION", help="options to pass on to tritonserver")
@@ -31,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, holds in (
         ("cert", "the server's certificate chain"),
         ("key", "its private key"),
-        ("client-ca", "admit only clients with a certificate from this authority"),
+        ("client-ca", "admit only clients with a certificate from this authority; HTTP then serves health alone"),
     ):
         tls.add_argument(f"--tls-{flag}", type=user_path, metavar="F.pem", help=holds)
 
@@ -58,15 +63,17 @@ def run(options: argparse.Namespace) -> None:
     from matchserve_server.launch.executable import find_tritonserver
     from matchserve_server.launch.reloading import reloading_server
     from matchserve_server.launch.server import HARMLESS, running_server
+    from matchserve_server.launch.triton_options import triton_options
 
-    repository = options.repository
+    repository, given = options.repository, options.triton_options
     endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port, _tls(options))
     executable = find_tritonserver()
     if options.print_command:
         if options.reload:
             raise BadInput("a plain tritonserver cannot do what --reload does; leave out one of the two options")
         variables = [f"{name}={value}" for name, value in executable.environment().items()]
-        command = executable.command(repository, [*endpoints.options(), *options.triton_options])
+        ours = triton_options(endpoints, given, shared_memory=options.shared_memory)
+        command = executable.command(repository, [*ours, *given])
         print(shlex.join(["env", *variables, *command]))
         return
 
@@ -87,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
     start = partial(reloading_server, report=report) if options.reload else running_server
     with (
         contextlib.suppress(KeyboardInterrupt),
-        start(repository, endpoints, extra_options=options.triton_options, on_log=show) as server,
+        start(repository, endpoints, extra_options=given, on_log=show, shared_memory=options.shared_memory) as server,
     ):
         ready = True
         print(f"Ready at {server.url} (gRPC{' with TLS' if endpoints.tls else ''}): {', '.join(models)}", flush=True)

@@ -116,7 +116,7 @@ def checked_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def server_for(
-    options: argparse.Namespace, roles: Sequence[Role], model: str | None = None
+    options: argparse.Namespace, roles: Sequence[Role], model: str | None = None, *, shared_memory: bool = False
 ) -> Iterator[tuple[str, str | None]]:
     """The address to call and the model to ask for. A private server loads only `roles` of that model."""
     if options.url is not None:
@@ -131,7 +131,8 @@ def server_for(
         if not (folder := version_folder(options.repository, model, role)).is_dir():
             raise BadInput(f"{folder.parent} is missing; rebuild the model with `{manifest.rebuild_command}`")
     say(f"Starting a private Triton with {model}; to skip this wait, run `matchserve serve` and pass --url")
-    with running_server(options.repository, only=[role.model_name(model) for role in roles]) as server:
+    only = [role.model_name(model) for role in roles]
+    with running_server(options.repository, only=only, shared_memory=shared_memory) as server:
         yield server.url, model
 
 

@@ -16,6 +16,8 @@ from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.feature_cache import NotCached
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
+from matchserve_server.private_memory import make_shared_memory_private
+from matchserve_server.response_cache import refuse_response_cache
 from matchserve_server.steps.base import Request, Step
 from matchserve_server.steps.converted import ConvertedStep
 from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep
@@ -35,6 +37,8 @@ STEPS: dict[Role, type[Step[Any]]] = {
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        make_shared_memory_private()
+        refuse_response_cache(arguments)
         logging.basicConfig(level=logging.INFO, format=f"{arguments['model_name']}: %(message)s")
         # The launcher refuses this too, but Triton can be started without it.
         if "pytriton" in Path("/proc/self/exe").resolve().parts:

@@ -15,6 +15,7 @@ from matchserve_cli.common import say
 from matchserve_cli.load.executable import Executable
 from matchserve_cli.load.workloads import Workload
 from matchserve_runtime.errors import Failure
+from matchserve_server.launch.search_paths import search_paths
 
 # perf_analyzer reports its last three windows together, if they agree within a percentage. This one admits any three.
 # Its --request-count needs no agreement either, but divides by a time that is rounded up to whole seconds.
@@ -99,7 +100,7 @@ class Run:
             return self._row(report.read_text("utf-8"), log)
 
     def _execute(self, folder: str, limit: float) -> tuple[int, str]:
-        environment = os.environ | self.executable.environment
+        environment = os.environ | search_paths({}) | self.executable.environment
         if re.match(r"(localhost|127\.[\d.]+|\[::1\]):", self.url):
             # As the client does: no proxy can reach this machine's loopback.
             for name in "grpc_proxy", "https_proxy", "http_proxy":

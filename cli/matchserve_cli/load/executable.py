@@ -16,6 +16,7 @@ from pathlib import Path
 
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import cache_folder, digest
+from matchserve_server.launch.search_paths import search_paths
 
 NAME = "perf_analyzer"
 NEW_WHEEL, NEW_WHEEL_GLIBC = "perf-analyzer==2.60.0", (2, 38)
@@ -74,9 +75,7 @@ def _started(path: Path) -> Executable:
     except DoesNotRun:
         if not (libraries := _bundled_libraries()):
             raise
-    # Importing OpenCV adds a missing folder and an empty entry, which would stand for the current folder.
-    inherited = filter(os.path.isdir, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    environment = {"LD_LIBRARY_PATH": os.pathsep.join([str(_linked(libraries)), *inherited])}
+    environment = search_paths({"LD_LIBRARY_PATH": [_linked(libraries)]})
     return Executable(path, _version(path, environment), environment)
 
 
@@ -84,7 +83,8 @@ def _version(path: Path, environment: dict[str, str]) -> str:
     try:
         said = subprocess.run(
             [path, "--version"],
-            env=os.environ | environment,
+            cwd=path.parent,
+            env=os.environ | search_paths({}) | environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

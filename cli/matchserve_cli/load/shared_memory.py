@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matchserve.connection import Connection, Deadline
@@ -21,25 +21,29 @@ class SharedMemory(Connection):
         super().__init__(url, reconnect_seconds=0)
         self._timeout = timeout
 
-    def obstacle(self) -> str | None:
-        """Why perf_analyzer should not use shared memory with this server, if there is a reason."""
-        return self._in_use() or self._out_of_reach()
+    def obstacle(self, models: Sequence[str]) -> str | None:
+        """Why perf_analyzer should not use shared memory for these Triton models, and the remedy."""
+        if reason := self._out_of_reach():
+            return reason
+        # Another benchmark's files and regions are gone when its turn ends.
+        with _taking_turns():
+            return self._in_use(models)
 
     @contextlib.contextmanager
     def reserved(self, model: str) -> Iterator[None]:
         """Around a run. perf_analyzer names its regions after the tensors, so two on one machine would share them."""
         with _taking_turns():
-            if reason := self._in_use():
-                raise BadInput(f"{reason}; use --shared-memory off")
+            if reason := self._out_of_reach() or self._in_use([model]):
+                raise BadInput(f"{reason}, or use --shared-memory off")
             regions = self._regions_for(model)
             try:
                 yield
             finally:
-                # They outlast a perf_analyzer that is killed. The server lets go of them at the start of the next.
-                for path in FOLDER.iterdir():
-                    if regions.fullmatch(path.name):
-                        with contextlib.suppress(OSError):
-                            path.unlink()
+                # None was there before. They outlast a perf_analyzer that is killed, and the server lets go of them
+                # at the start of the next.
+                for path in _files(regions):
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
     def _regions_for(self, model: str) -> re.Pattern[str]:
         """An input has a region for each request in the input file."""
@@ -47,20 +51,25 @@ class SharedMemory(Connection):
         inputs = [rf"{re.escape(tensor.name)}_0_\d+" for tensor in metadata.inputs]
         return re.compile("|".join([*inputs, *(re.escape(tensor.name) for tensor in metadata.outputs)]))
 
-    def _in_use(self) -> str | None:
+    def _in_use(self, models: Sequence[str]) -> str | None:
+        for model in models:
+            if files := _files(self._regions_for(model)):
+                return f"perf_analyzer would overwrite and remove {files[0]}; remove it yourself if nothing needs it"
         deadline = Deadline(self._timeout)
-        names = set(self.ask("SystemSharedMemoryStatus", deadline).regions)
+        registered = self.ask("SystemSharedMemoryStatus", deadline).regions
+        names = set(registered)
+        if names:
+            # Those of an earlier perf_analyzer belong to nobody: their files had their names, and are gone.
+            gone = {name for name in names if registered[name].key == f"/{name}" and not (FOLDER / name).exists()}
+            for model in self.models_with_role("match", deadline) + self.models_with_role("features", deadline):
+                regions = self._regions_for(model)
+                names -= {name for name in gone if regions.fullmatch(name)}
         # A server built without CUDA may refuse the question.
         with contextlib.suppress(MatchserveError):
             names.update(self.ask("CudaSharedMemoryStatus", deadline).regions)
-        if names:
-            # Those of an earlier perf_analyzer belong to nobody.
-            for model in self.models_with_role("match", deadline) + self.models_with_role("features", deadline):
-                regions = self._regions_for(model)
-                names = {name for name in names if not regions.fullmatch(name)}
         if not names:
             return None
-        return f"perf_analyzer would unregister another client's shared memory ({min(names)}) at {self.url}"
+        return f"perf_analyzer would unregister another client's shared memory ({min(names)}); wait for that client"
 
     def _out_of_reach(self) -> str | None:
         """The address does not tell: a server in a container answers on loopback and has its own /dev/shm."""
@@ -71,8 +80,14 @@ class SharedMemory(Connection):
                 self.ask("SystemSharedMemoryRegister", deadline, name=name, key=f"/{name}", byte_size=1)
                 self.ask("SystemSharedMemoryUnregister", deadline, name=name)
         except (MatchserveError, OSError) as error:
-            return f"the server at {self.url} cannot use this machine's shared memory ({error})"
+            if "is restricted" in str(error):
+                return f"the server at {self.url} refuses shared memory; run `matchserve serve --shared-memory`"
+            return f"the server at {self.url} cannot use this machine's shared memory ({error}); run this beside it"
         return None
+
+
+def _files(regions: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in FOLDER.iterdir() if regions.fullmatch(path.name))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from matchserve import Client, Matches
 from matchserve.connection import Tensors
 from matchserve.files import replacing
 from matchserve.images import encode
+from matchserve_runtime.files import digest
 from matchserve_runtime.settings import EXTRACTION, MATCHING
 from matchserve_runtime.store.repository import Role
 
@@ -46,9 +47,13 @@ class Workload:
             }
             for tensors in (self.tensors, *self.further)
         ]
+        content = json.dumps({"data": steps}).encode()
         path = folder.absolute() / f"{self.triton_model}.input.json"
+        if path.exists() and not (path.is_file() and path.read_bytes() == content):
+            # That one is the user's, or a command that was printed earlier still reads it.
+            path = path.with_suffix(f".{digest(content)[:16]}.json")
         with replacing(path) as file:
-            file.write(json.dumps({"data": steps}).encode())
+            file.write(content)
         return path
 
 

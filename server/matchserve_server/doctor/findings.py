@@ -2,9 +2,11 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from matchserve_runtime.engines import gpu, tensorrt_library
 from matchserve_runtime.errors import for_repository
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
 from matchserve_runtime.store.stored import stored_folders
+from matchserve_server.launch.search_paths import search_paths
 
 PROBES = "matchserve_server.doctor.probes"
 # Loading a plan can compile it.
@@ -74,7 +77,10 @@ def _model(folder: Path, repository: Path) -> Finding:
 def _probe(*arguments: str, remedy: str | None = None) -> Finding:
     """In a process of its own. `remedy` is for a package that is not installed."""
     try:
-        ended = subprocess.run([sys.executable, "-m", PROBES, *arguments], capture_output=True, timeout=PROBE_SECONDS)
+        # `python -m` imports from the working folder first.
+        with tempfile.TemporaryDirectory(prefix="matchserve-") as empty:
+            command, environment = [sys.executable, "-m", PROBES, *arguments], os.environ | search_paths({})
+            ended = subprocess.run(command, cwd=empty, env=environment, capture_output=True, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return Finding(False, f"no answer in {PROBE_SECONDS} s", remedy)
     if ended.returncode != 0:

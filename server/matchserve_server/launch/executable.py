@@ -16,6 +16,7 @@ from pathlib import Path
 
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import cache_folder, digest
+from matchserve_server.launch.search_paths import LIBRARIES, search_paths
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 STUB = "triton_python_backend_stub"
@@ -27,7 +28,7 @@ class Executable:
     # None where Triton knows its own.
     backends: Path | None
     # Folders to put at the front of these search-path variables.
-    search_paths: dict[str, list[Path]]
+    first_folders: dict[str, list[Path]]
 
     def command(self, repository: Path, options: Sequence[str]) -> list[str]:
         for path in filter(None, (repository.absolute(), self.backends)):
@@ -41,10 +42,7 @@ class Executable:
 
     def environment(self) -> dict[str, str]:
         """Only the variables that change."""
-        return {
-            name: os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
-            for name, folders in self.search_paths.items()
-        }
+        return search_paths(self.first_folders)
 
 
 def is_plain(path: Path) -> bool:
@@ -58,7 +56,7 @@ def find_tritonserver() -> Executable:
     interpreter_folder = Path(sys.executable).parent
     bundled, on_path = _bundled_folder(), shutil.which("tritonserver")
     if on_path and not (bundled and Path(on_path).resolve().is_relative_to(bundled.resolve())):
-        return Executable(Path(on_path), None, {"PATH": [interpreter_folder]})
+        return Executable(Path(on_path).absolute(), None, {"PATH": [interpreter_folder]})
     if bundled is None:
         raise Failure(
             "there is no tritonserver on PATH and nvidia-pytriton is not installed; "
@@ -70,7 +68,7 @@ def find_tritonserver() -> Executable:
         _backend_folder(bundled),
         {
             "PATH": [interpreter_folder],
-            "LD_LIBRARY_PATH": [*_libpython_folder(), bundled.parent.parent / "nvidia_pytriton.libs"],
+            LIBRARIES: [*_libpython_folder(), bundled.parent.parent / "nvidia_pytriton.libs"],
         },
     )
 

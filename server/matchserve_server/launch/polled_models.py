@@ -9,16 +9,14 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER
 from matchserve_server.launch.server import LOAD_FAILURE, MODELS, START_SECONDS, Server, explanation
+from matchserve_server.triton_configs import CONFIG, read_config, steps_of
 
-CONFIG = "config.pbtxt"
 # Stand-ins for a new build's steps, and for the old one's on the way back. No build may have such a name.
 NEXT, BACK = "@next", "@back"
 LOADED = re.compile(r"successfully loaded '([^']+)'")
@@ -33,18 +31,6 @@ class _Model:
     folder: Path
     # In place of the folder's own.
     config: str | None = None
-
-
-def read_config(folder: Path) -> Any:
-    """Empty where there is none that parses, which is Triton's to judge."""
-    try:
-        return text_format.Parse((folder / CONFIG).read_bytes(), triton.ModelConfig(), allow_unknown_field=True)
-    except (OSError, ValueError, text_format.ParseError):
-        return triton.ModelConfig()
-
-
-def steps_of(folder: Path) -> set[str]:
-    return {step.model_name for step in read_config(folder).ensemble_scheduling.step}
 
 
 class PolledModels:

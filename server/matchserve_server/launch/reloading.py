@@ -11,8 +11,9 @@ from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.store.replacement import whole_models
 from matchserve_server.launch.copies import Copy, Folders, Stamp, by_build, stamp
 from matchserve_server.launch.endpoints import Endpoints
-from matchserve_server.launch.polled_models import BACK, NEXT, NotLoaded, PolledModels, steps_of
+from matchserve_server.launch.polled_models import BACK, NEXT, NotLoaded, PolledModels
 from matchserve_server.launch.server import LogListener, Server, scratch_folder, server_of
+from matchserve_server.triton_configs import steps_of
 
 LOOK_SECONDS = 0.5
 # With strict readiness, the whole server would call itself unready while any new model loads.
@@ -112,6 +113,7 @@ def reloading_server(
     report: Report,
     extra_options: Sequence[str] = (),
     on_log: LogListener | None = None,
+    shared_memory: bool = False,
 ) -> Iterator[Reloader]:
     """As `running_server`, but `wait` follows the repository."""
     if conflict := next(filter(CONFLICTING.match, extra_options), None):
@@ -121,6 +123,7 @@ def reloading_server(
             tried, copies = _stamps(found), {name: Copy.of(own, scratch) for name, own in by_build(found).items()}
         models = _folders(list(copies.values()))
         built = {name: description for copy in copies.values() for name, description in copy.built.items()}
-        with server_of(models, built, repository, endpoints, [*POLLING, *extra_options], on_log, scratch) as server:
+        options = [*POLLING, *extra_options]
+        with server_of(models, built, repository, endpoints, options, on_log, scratch, shared_memory) as server:
             polled = PolledModels(server, scratch, models)
             yield Reloader(server, polled, repository, scratch, extra_options, report, copies, tried)

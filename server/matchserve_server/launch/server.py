@@ -25,6 +25,7 @@ from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
 from matchserve_server.launch.servable import servable
+from matchserve_server.launch.triton_options import triton_options, with_absolute_paths
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900
@@ -174,10 +175,12 @@ def running_server(
     only: Sequence[str] | None = None,
     extra_options: Sequence[str] = (),
     on_log: LogListener | None = None,
+    shared_memory: bool = False,
 ) -> Iterator[Server]:
     """Serve a repository, or `only` those of its Triton models, and enter once they are ready.
 
     Without `endpoints` the server is private: gRPC alone, on a free loopback port, and stopped without delay.
+    `shared_memory` lets every caller register files of /dev/shm, as perf_analyzer does.
     """
     require_folder(repository)
     with contextlib.ExitStack() as running:
@@ -185,7 +188,7 @@ def running_server(
         with whole_models(repository) as found:
             models = {name: folder for name, folder in found.items() if only is None or name in only}
             server = running.enter_context(
-                server_of(models, servable(models), repository, endpoints, extra_options, on_log)
+                server_of(models, servable(models), repository, endpoints, extra_options, on_log, None, shared_memory)
             )
         yield server
 
@@ -199,6 +202,7 @@ def server_of(
     extra_options: Sequence[str],
     on_log: LogListener | None,
     scratch: Path | None = None,
+    shared_memory: bool = False,
 ) -> Iterator[Server]:
     """Triton gets links to `models`, in the scratch folder. Its messages name `repository` as their place."""
     private = endpoints is None
@@ -211,13 +215,16 @@ def server_of(
             executable = dataclasses.replace(executable, backends=scratch / "backends")
         for name, folder in models.items():
             (scratch / MODELS / name).symlink_to(folder.absolute())
+        given = with_absolute_paths(extra_options)
+        ours = triton_options(endpoints, given, shared_memory=shared_memory)
         # Whatever the extra options say, a private server stays private.
-        options = [*extra_options, *endpoints.options()] if private else [*endpoints.options(), *extra_options]
+        options = [*given, *ours] if private else [*ours, *given]
         options.append(f"--backend-config=python,shm-region-prefix-name={scratch.name}-")
         # Completing configs starts every Python model twice. Ours need none of it, but a user's own might.
         options += ["--disable-auto-complete-config"] * (built.keys() == models.keys())
         process = subprocess.Popen(
             [sys.executable, "-I", supervisor.__file__, str(scratch), *executable.command(scratch / MODELS, options)],
+            cwd=scratch,
             env=os.environ | executable.environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -14,6 +14,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 DRAIN_SECONDS = 20
@@ -30,7 +31,10 @@ def supervise(scratch: Path, command: list[str]) -> int:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
         while server.poll() is None and not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
-            pass
+            # Triton makes them readable by all. Our models close their own, but a user's may be served beside them.
+            for region in _regions(scratch):
+                with contextlib.suppress(FileNotFoundError):
+                    region.chmod(0o600)
         if server.returncode is None and os.read(sys.stdin.fileno(), 1):
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -42,10 +46,18 @@ def supervise(scratch: Path, command: list[str]) -> int:
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
-        for region in Path("/dev/shm").glob(f"{scratch.name}*"):
+        for region in _regions(scratch):
             region.unlink(missing_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
     return status if status >= 0 else 128 - status
+
+
+def _regions(scratch: Path) -> Iterator[Path]:
+    for path in Path("/dev/shm").glob(f"{scratch.name}*"):
+        # Any account can put a file or a link of such a name there.
+        with contextlib.suppress(FileNotFoundError):
+            if path.lstat().st_uid == os.geteuid():
+                yield path
 
 
 if __name__ == "__main__":

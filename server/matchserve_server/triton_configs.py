@@ -1,0 +1,21 @@
+"""Reads a Triton model's config.pbtxt."""
+
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as triton
+
+CONFIG = "config.pbtxt"
+
+
+def read_config(folder: Path) -> Any:
+    """Empty where there is none that parses, which is Triton's to judge."""
+    try:
+        return text_format.Parse((folder / CONFIG).read_bytes(), triton.ModelConfig(), allow_unknown_field=True)
+    except (OSError, ValueError, text_format.ParseError):
+        return triton.ModelConfig()
+
+
+def steps_of(folder: Path) -> set[str]:
+    return {step.model_name for step in read_config(folder).ensemble_scheduling.step}
