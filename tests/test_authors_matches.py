@@ -109,7 +109,7 @@ def test_sift_is_opencv_with_a_ratio_test(client, greys, ratio):
     features = [client.extract(grey, "sift") for grey in greys]
     strongest = int(np.argmax([point.response for point in points]))
     root = np.sqrt(descriptors[strongest] / descriptors[strongest].sum())
-    assert set(map(tuple, features[0].keypoints.tolist())) <= {point.pt for point in points}
+    assert set(map(tuple, (features[0].keypoints + 0.25).tolist())) <= {point.pt for point in points}
     assert np.abs(features[0].descriptors.T - root).max(axis=1).min() < 1e-6
 
     matches = client.match(*greys, "sift", match_threshold=1 - ratio)

@@ -40,4 +40,6 @@ def _extract(pixels: Array, settings: Settings) -> Features:
     roots = np.sqrt(descriptors / (descriptors.sum(axis=1, keepdims=True) + np.float32(1e-7)))
     # OpenCV exceeds the limit when scores tie, and its order is not specified.
     best = np.lexsort((angle, x, y, -scores))[: settings.max_keypoints]
-    return Features(np.stack([x, y], axis=1), scores, roots.T, size)[best]
+    # OpenCV doubles the image about pixel centres, and halves positions about the corner, which adds a quarter pixel.
+    # Its enable_precise_upscale has no such offset, but finds fewer matches.
+    return Features(np.stack([x, y], axis=1) - np.float32(0.25), scores, roots.T, size)[best]
