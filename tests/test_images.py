@@ -168,10 +168,6 @@ REFUSED_FILES = {
     "gif": (lambda x: encoded(x, "GIF"), "not an image that matchserve reads"),
     # As in a DNG or NEF file, the first image is marked as a reduced one.
     "camera raw": (lambda x: tiff(x, subfiletype=1), "small preview"),
-    "floats of no known range": (lambda x: tiff(x / np.float32(40)), "float32 pixels from .* to 6.375"),
-    "floats around zero": (lambda x: tiff(x / np.float32(128) - 1), "float32 pixels from -"),
-    "floats with gaps": (lambda x: tiff(with_hot_pixels(x / np.float32(255), np.nan)), "from nan"),
-    "deep planes": (lambda x: tiff(deep(np.stack([x] * 3)), planarconfig="separate"), "separate planes"),
     "half a png": (lambda x: half(encoded(x, "PNG")), "truncated"),
     "half a jpeg": (lambda x: half(encoded(x, "JPEG")), "truncated"),
     "half a cmyk jpeg": (lambda x: half(LOSSY_FILES["cmyk jpeg"](x)) + b"\xff\xd9", "truncated"),
@@ -208,7 +204,7 @@ def test_a_file_that_is_ambiguous_or_damaged_gets_its_cause(extract_file, pictur
 
 def test_pixels_that_cannot_be_read_get_their_cause(picture):
     cut = Image.open(io.BytesIO(half(encoded(picture, "PNG"))))
-    for image, cause in (cut, "truncated"), (torch.ones(9, 9, requires_grad=True), "detach"):
+    for image, cause in (cut, "truncated"), (torch.ones(9, 9, device="meta"), "meta tensor"):
         with pytest.raises(InputError, match=f"cannot read the pixels of photo .*{cause}"):
             images.encode(image, "photo")
 
@@ -360,7 +356,7 @@ def test_colour_is_opencvs_in_rgb_order(photos, form):
     view = load_view(content, (), "image", colour=True)
     expected = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR)[:, :, ::-1]
     np.testing.assert_array_equal(view.pixels, expected)
-    assert view.image_size == (177, 123)
+    assert view.image_size == ((123, 177) if form == "turned tiff" else (177, 123))
 
 
 def test_a_jpeg_that_has_lost_data_is_refused(photos):
@@ -369,6 +365,13 @@ def test_a_jpeg_that_has_lost_data_is_refused(photos):
     for content in jpeg[:third] + jpeg[third + 8192 :], jpeg[:third] + jpeg[-2:]:
         with pytest.raises(BadInput, match="damaged"):
             load_view(content, (), "image")
+
+
+@pytest.mark.parametrize(("resize", "sigma"), [(None, 8), (640, 20), (1600, 60)])
+def test_sift_finds_a_round_spot_at_its_centre(client, resize, sigma):
+    across, down = (np.exp(-0.5 * ((np.arange(side) - side / 2) / sigma) ** 2) for side in (4000, 3000))
+    found = client.extract(np.rint(np.outer(down, 255 * across)).astype(np.uint8), "sift", resize=resize)
+    np.testing.assert_allclose(found.keypoints[0], (2000, 1500), atol=0.15 * 4000 / found.view.size[0])
 
 
 def test_sift_refuses_an_image_that_would_exhaust_memory():
@@ -383,7 +386,8 @@ def test_exif_orientation_is_applied_once(small, kind, orientation):
     stored = load_view(encoded(small[0], kind), (), "image").pixels
     view = load_view(encoded(small[0], kind, orientation), (), "image")
     np.testing.assert_array_equal(view.pixels, upright(stored, orientation))
-    assert view.image_size == (320, 216)
+    # Every reader turns a TIFF as it loads it.
+    assert view.image_size == Image.open(io.BytesIO(encoded(small[0], kind, orientation))).size
 
 
 def test_a_turned_photo_is_matched_upright_and_reported_as_stored(client, small):

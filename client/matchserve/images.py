@@ -1,14 +1,13 @@
 """Images as callers have them, to the encoded bytes that the server takes."""
 
 import io
-import math
 import os
 import struct
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from matchserve.errors import InputError
 from matchserve.extras import needing
@@ -24,13 +23,9 @@ class SupportsArray(Protocol):
 ImageLike: TypeAlias = PathLike | bytes | bytearray | memoryview | Image.Image | SupportsArray
 
 CHANNEL_COUNTS = (1, 3, 4)
-# Resampling takes floats a little outside their range. Pixels standardised around zero go much further.
-OVERSHOOT = 0.2
-# So few pixels are a sensor's faults, and say nothing of an image's range.
-HOT_SHARE = 1e-4
 # The server's limit. Triton would take in all of a larger image before refusing it.
 MAX_IMAGE_BYTES = 320_000_000
-# What Pillow raises for a damaged file, and torch for a tensor that is on a GPU or has a gradient.
+# What Pillow raises for a damaged file, and torch for a tensor that has no plain values.
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, RuntimeError)
 
 
@@ -56,31 +51,36 @@ def encode(image: ImageLike, label: str) -> bytes:
 
 
 def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:
-    """The photo in RGB as a viewer shows it, and the EXIF orientation that turned it so."""
+    """The photo in RGB, in the frame of its keypoints, and the EXIF orientation that turns it upright."""
+    from matchserve_runtime.errors import BadInput
+
     encoded = encode(image, label)
+    try:
+        from matchserve_runtime.imaging.decoding import open_image
+
+        file = open_image(encoded)
+        return Image.fromarray(file.decode(True)).convert("RGB"), file.orientation
+    except ImportError:
+        # A client alone has none of the server's decoders.
+        return _by_pillow(encoded, label)
+    except BadInput as error:
+        raise InputError(f"{label} {error}") from error
+
+
+def _by_pillow(encoded: bytes, label: str) -> tuple[Image.Image, int]:
     if encoded[4:8] == b"ftyp":
         with needing("heic", f"drawing {label}"):
             from pillow_heif import register_heif_opener
         register_heif_opener()
     try:
         with Image.open(io.BytesIO(encoded)) as stored:
-            orientation = Image.Image.getexif(stored).get(ExifTags.Base.Orientation, 1)
-            photo = ImageOps.exif_transpose(stored)
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{label} is over Pillow's size limit; raise PIL.Image.MAX_IMAGE_PIXELS to draw it") from error
-    except UNREADABLE as error:
-        raise InputError(f"cannot draw {label} ({error}); give the image that was matched, or a PNG of it") from error
-    if photo.mode.startswith(("I", "F")):
-        deep = np.asarray(photo, np.float32)
-        photo = Image.fromarray((deep * (255 / max(_brightest(deep), 1e-6))).clip(0, 255).astype(np.uint8))
-    return photo.convert("RGB"), orientation
-
-
-def _brightest(pixels: NDArray[Any]) -> float:
-    """The highest value, leaving out hot pixels."""
-    hot = math.ceil(HOT_SHARE * pixels.shape[0] * pixels.shape[1]) * pixels[0, 0].size
-    rank = pixels.size - 1 - (hot if hot < pixels.size else 0)
-    return float(np.partition(pixels, rank, axis=None)[rank])
+            pixels, orientation = _pixels_of(stored, label)
+    except (Image.DecompressionBombError, InputError, *UNREADABLE) as error:
+        raise InputError(
+            f"cannot draw {label} with Pillow ({error}); "
+            "give a PNG of it, or run `pip install '.[builder]'` in the matchserve checkout for the server's decoders"
+        ) from error
+    return Image.fromarray(_eight_bit(pixels, label)).convert("RGB"), orientation
 
 
 def _require_within_limit(size: int, label: str) -> None:
@@ -107,11 +107,11 @@ def _pixels_of(image: Image.Image | SupportsArray, label: str) -> tuple[NDArray[
     """The pixels, and their EXIF orientation."""
     try:
         if not isinstance(image, Image.Image):
-            return np.asarray(image), 1
+            return _array_of(image), 1
         is_grey = image.mode == "L" or image.mode.startswith(("I", "F"))
         pixels = np.asarray(image if is_grey else image.convert("RGB"))
     except UNREADABLE as error:
-        raise InputError(f"cannot read the pixels of {label} ({error}); give a whole image in main memory") from error
+        raise InputError(f"cannot read the pixels of {label} ({error}); give a whole image") from error
     try:
         # Only now, since Pillow turns a TIFF as it loads it, and then drops the tag.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -120,15 +120,23 @@ def _pixels_of(image: Image.Image | SupportsArray, label: str) -> tuple[NDArray[
     return pixels, int(orientation) if orientation in range(1, 9) else 1
 
 
+def _array_of(image: Any) -> NDArray[Any]:
+    if hasattr(image, "detach"):
+        # PyTorch gives NumPy no tensor that has a gradient, is on a GPU or is in bfloat16.
+        image = image.detach().cpu()
+        image = image.float() if "bfloat16" in str(image.dtype) else image
+    array = np.asarray(image)
+    # That of JAX and ml_dtypes, which NumPy does not count as a float.
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
 def _encode_pixels(array: NDArray[Any], orientation: int, label: str) -> bytes:
-    pixels = _unsigned(_channels_last(array, label), label)
-    is_grey, is_deep = pixels.ndim == 2, pixels.dtype == np.uint16
+    pixels = _eight_bit(_channels_last(array, label), label)
     # Compressing is slow, so it is kept for what would not fit without. PNG adds a little to each row.
     fits = pixels.nbytes < MAX_IMAGE_BYTES * 0.99
-    # PGM costs next to nothing, and Pillow has no deep colour.
-    if (is_grey and fits and orientation == 1) or (is_deep and not is_grey):
-        header = f"P{5 if is_grey else 6} {pixels.shape[1]} {pixels.shape[0]} {np.iinfo(pixels.dtype).max}\n"
-        return header.encode() + pixels.astype(f">u{pixels.itemsize}", copy=False).tobytes()
+    # PGM costs next to nothing.
+    if pixels.ndim == 2 and fits and orientation == 1:
+        return f"P5 {pixels.shape[1]} {pixels.shape[0]} 255\n".encode() + pixels.tobytes()
     file, exif = io.BytesIO(), Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(pixels).save(file, "PNG", compress_level=0 if fits else 1, exif=exif)
@@ -147,18 +155,14 @@ def _channels_last(array: NDArray[Any], label: str) -> NDArray[Any]:
     return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels[:, :, :3]
 
 
-def _unsigned(pixels: NDArray[Any], label: str) -> NDArray[Any]:
-    """8 bits, or 16 for the server to scale."""
+def _eight_bit(pixels: NDArray[Any], label: str) -> NDArray[Any]:
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.kind not in "fiu":
-        raise InputError(f"{label} has {pixels.dtype} pixels; give uint8, or floats from 0 to 1")
-    low, high = pixels.min(), pixels.max()
-    if pixels.dtype.kind != "f" and low >= 0 and high < 2**16:
-        return pixels.astype(np.uint8 if high < 2**8 else np.uint16)
-    level = high if high < 2 else _brightest(pixels)
-    if not (low >= -OVERSHOOT and level <= 255):
-        raise InputError(f"{label} has pixels from {low} to {high}; give 0 to 255, or floats from 0 to 1")
-    # No photo on a scale of 255 stays under 2.
-    gain = 255.0 if pixels.dtype.kind == "f" and level < 2 else 1.0
-    return np.asarray(np.rint(pixels.clip(0, 255 / gain).astype(np.float32) * gain), np.uint8)
+        raise InputError(f"{label} has {pixels.dtype} pixels; give integers or floats")
+    if not np.isfinite(pixels).any():
+        raise InputError(f"{label} has only NaN or infinite pixels; check how it was computed")
+    # The server's own rule, so that an array gives what its file does. That module needs only NumPy.
+    from matchserve_runtime.imaging.depth import eight_bit
+
+    return eight_bit(pixels)

@@ -114,8 +114,11 @@ def _upright(image: ImageLike, keypoints: Floats, size: tuple[int, int], name: s
     """The photo as a viewer shows it, and the keypoints as fractions of its width and height."""
     label = images.label_of(image, name)
     photo, orientation = images.for_display(image, label)
-    if photo.size != (size[::-1] if orientation in SWAPS_AXES else size):
+    if photo.size != size:
         raise InputError(f"{label} is not the {size[0]}x{size[1]} image that was matched; give that one")
+    turns = {Image.Transpose.FLIP_LEFT_RIGHT: MIRRORS_X, Image.Transpose.FLIP_TOP_BOTTOM: MIRRORS_Y}
+    for turn, orientations in (turns | {Image.Transpose.TRANSPOSE: SWAPS_AXES}).items():
+        photo = photo.transpose(turn) if orientation in orientations else photo
     points = (keypoints + 0.5) / size
     points = np.where([orientation in MIRRORS_X, orientation in MIRRORS_Y], 1 - points, points)
     return photo, points[:, ::-1] if orientation in SWAPS_AXES else points

@@ -4,64 +4,51 @@ Messages have no subject, which the caller puts in front.
 """
 
 import io
-import math
 import re
-import struct
-import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
-import simplejpeg
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
 from PIL.ExifTags import Base as Tag
-from PIL.TiffImagePlugin import PREFIXES as TIFF_PREFIXES
-from PIL.TiffImagePlugin import ImageFileDirectory_v2
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.imaging.depth import eight_bit
+from matchserve_runtime.imaging.image_file import (
+    DAMAGE,
+    LIBPNG_LUMA,
+    MIRRORS_X,
+    MIRRORS_Y,
+    OPENCV_LUMA,
+    SWAPS_AXES,
+    ImageFile,
+    damaged,
+    decode_with_opencv,
+)
+from matchserve_runtime.imaging.jpeg_file import decode_jpeg, split_header
 from matchserve_runtime.imaging.jpeg_header import read_jpeg_header
 from matchserve_runtime.settings import MAX_IMAGE_BYTES, MAX_PIXELS
 
-# What the libraries raise for a bad file.
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, cv2.error)
+__all__ = ["MIRRORS_X", "MIRRORS_Y", "SWAPS_AXES", "ImageFile", "open_image"]
+
+JPEG = b"\xff\xd8\xff"
+TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 HEIC = re.compile(rb"....ftyp(he[iv][cxms]|mif1|msf1)", re.DOTALL)
-LOST_JPEG_DATA = re.compile("premature end|bad Huffman code|instead of RST", re.IGNORECASE)
 TEXT_PNM = (b"P2", b"P3")
-BIG_TIFF, PREVIEW, SEPARATE_PLANES, WHITE_IS_ZERO = b"+", 1, 2, 0
-
-SENSOR_BITS = (8, 10, 12, 14, 16)
-# So few pixels are a sensor's faults, and say nothing of an image's range.
-HOT_SHARE = 1e-4
-# Resampling takes floats a little outside 0 to 1.
-OVERSHOOT = 0.2
-
-# The EXIF orientations that mirror the stored x axis, mirror its y axis, and then swap the two.
-MIRRORS_X, MIRRORS_Y, SWAPS_AXES = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)
-
-# Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log.
-Image.MAX_IMAGE_PIXELS = None
-warnings.filterwarnings("ignore", module="PIL")
-
-
-class ImageFile(NamedTuple):
-    width: int
-    height: int
-    orientation: int
-    # About how many bytes a pixel takes as stored.
-    pixel_bytes: int
-    # Takes whether colour is wanted, and may give RGB even if it is not.
-    decoder: Callable[[bool], Array]
-
-    def decode(self, colour: bool) -> Array:
-        """RGB if `colour` is asked for and the image has any, and otherwise grey."""
-        try:
-            pixels = _eight_bit(self.decoder(colour))
-        except DAMAGE as error:
-            raise _damaged(error) from error
-        return pixels if colour or pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+# Not through `Image.open`, whose size limit is lower than ours and belongs to the whole process.
+HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
+    rb"\x89PNG": PngImageFile,
+    rb"RIFF....WEBP": WebPImageFile,
+    rb"BM": BmpImageFile,
+    rb"P[1-6f]\s": PpmImageFile,
+}
+PNG_DEPTH_AT = 24
 
 
 def open_image(encoded: bytes) -> ImageFile:
@@ -71,38 +58,38 @@ def open_image(encoded: bytes) -> ImageFile:
         raise BadInput(f"has {len(encoded):,} bytes, over the limit of {MAX_IMAGE_BYTES:,}; compress or shrink it")
     try:
         file = _read_header(encoded)
-    except UnidentifiedImageError as error:
-        raise BadInput(
-            "is not an image that matchserve reads (JPEG, PNG, TIFF, WebP, BMP, PGM/PPM or HEIC), "
-            "or is truncated within its header; save it as JPEG or PNG"
-        ) from error
+    except Image.DecompressionBombError as error:
+        # The reader of WebP applies it by itself.
+        raise BadInput(f"is over Pillow's limit for its format ({error}); shrink it, or save it as PNG") from error
     except DAMAGE as error:
-        raise _damaged(error) from error
+        raise damaged(error) from error
     if file.width * file.height > MAX_PIXELS:
         raise BadInput(f"is {file.width}x{file.height}, over the limit of {MAX_PIXELS:,} pixels; shrink it")
     return file
 
 
-def _damaged(error: Exception) -> BadInput:
-    cause = " ".join(str(error).split())[:300]
-    return BadInput(f"is truncated, damaged or oddly encoded ({cause}); copy it again, or save it as PNG")
-
-
 def _read_header(encoded: bytes) -> ImageFile:
     if jpeg := read_jpeg_header(encoded):
-        return ImageFile(*jpeg[:4], partial(_decode_jpeg, encoded, jpeg.channels))
-    if encoded.startswith(tuple(TIFF_PREFIXES)):
-        return _open_tiff(encoded)
+        return ImageFile(*jpeg[:4], partial(decode_jpeg, encoded, jpeg.channels))
+    if encoded.startswith(JPEG):
+        # Pillow would skip stray bytes one at a time.
+        with JpegImageFile(io.BytesIO(split_header(encoded)[0])) as image:
+            channels = len(image.getbands())
+            return ImageFile(*image.size, _orientation(image), channels, partial(decode_jpeg, encoded, channels))
+    if encoded.startswith(TIFF):
+        from matchserve_runtime.imaging.tiff_file import open_tiff
+
+        return open_tiff(encoded)
     if HEIC.match(encoded):
         return _open_heic(encoded)
-    with Image.open(io.BytesIO(encoded), formats=("JPEG", "PNG", "WEBP", "BMP", "PPM")) as image:
-        channels = len(image.getbands())
-        if encoded.startswith(TEXT_PNM):
-            # OpenCV loses a last number that nothing follows.
-            encoded += b"\n"
-        is_jpeg = image.format in ("JPEG", "MPO")
-        decoder = partial(_decode_jpeg, encoded, channels) if is_jpeg else partial(_decode_any, encoded)
-        return ImageFile(*image.size, _orientation(image), max(channels, 1 if is_jpeg else 2), decoder)
+    for signature, reader in HEADER_READERS.items():
+        if re.match(signature, encoded, re.DOTALL):
+            with reader(io.BytesIO(encoded)) as image:
+                return _open_for_opencv(encoded, image)
+    raise BadInput(
+        "is not an image that matchserve reads (JPEG, PNG, TIFF, WebP, BMP, PGM/PPM or HEIC), "
+        "or is truncated within its header; save it as JPEG or PNG"
+    )
 
 
 def _orientation(image: Image.Image) -> int:
@@ -115,64 +102,19 @@ def _orientation(image: Image.Image) -> int:
     return orientation if isinstance(orientation, int) else 1
 
 
-def _decode_any(encoded: bytes, colour: bool) -> Array:
-    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | (cv2.IMREAD_ANYCOLOR if colour else 0)
-    pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
-    if pixels is None:
-        raise OSError("its pixels cannot be decoded")
-    if pixels.ndim == 2:
-        return pixels
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if pixels.dtype == np.uint8 else pixels[:, :, ::-1]
-
-
-def _decode_jpeg(encoded: bytes, channels: int, colour: bool) -> Array:
-    """The same pixels as OpenCV's, which makes up whatever is missing from the middle of a file and says nothing."""
-    colour = colour and channels > 1
-    try:
-        pixels = np.asarray(simplejpeg.decode_jpeg(encoded, "RGB" if colour else "GRAY", strict=True))
-        # simplejpeg has its own way with CMYK, which it has read only to find damage.
-        if channels != 4:
-            return pixels if colour else pixels[:, :, 0]
-    except ValueError as complaint:
-        # Cameras earn libjpeg's other warnings with sound photos.
-        if LOST_JPEG_DATA.search(str(complaint)):
-            raise
-    return _decode_any(encoded, colour)
-
-
-def _open_tiff(encoded: bytes) -> ImageFile:
-    """From its tags alone, since Pillow opens fewer kinds than OpenCV decodes."""
-    tags = ImageFileDirectory_v2(encoded[: 16 if BIG_TIFF in encoded[2:4] else 8])
-    stream = io.BytesIO(encoded)
-    stream.seek(min(tags.next, len(encoded)))
-    tags.load(stream)
-
-    def number(tag: Tag, default: int | None = None) -> int:
-        """Only the width and the height have no default, and neither may be 0."""
-        value: Any = tags.get(tag, default)
-        value = value[0] if isinstance(value, tuple) and value else value
-        if not isinstance(value, int) or value < (1 if default is None else 0):
-            raise OSError(f"it has no proper {tag.name}")
-        return value
-
-    bits, channels = number(Tag.BitsPerSample, 1), number(Tag.SamplesPerPixel, 1)
-    orientation = number(Tag.Orientation, 1)
-    if number(Tag.NewSubfileType, 0) & PREVIEW:
-        raise BadInput("starts with a small preview, as a camera's raw file does; export the photo as JPEG or TIFF")
-    if bits > 8 and channels > 1 and number(Tag.PlanarConfiguration, 1) == SEPARATE_PLANES:
-        raise BadInput("stores deep channels as separate planes, which OpenCV misreads; save it interleaved, or as PNG")
-    if bits > 8 and (channels == 2 or number(Tag.PhotometricInterpretation, 1) == WHITE_IS_ZERO):
-        raise BadInput("has deep grey with alpha or with white as zero, which OpenCV misreads; save it as PNG")
+def _open_for_opencv(encoded: bytes, image: Image.Image) -> ImageFile:
+    is_png, channels = image.format == "PNG", len(image.getbands())
+    # Pillow's mode does not tell deep colour, which is scaled before it is made grey, as its 8-bit copy would be.
+    may_be_deep = encoded[PNG_DEPTH_AT] > 8 if is_png else image.format == "PPM"
+    if encoded.startswith(TEXT_PNM):
+        # OpenCV loses a last number that nothing follows.
+        encoded += b"\n"
 
     def decode(colour: bool) -> Array:
-        # OpenCV cannot make floats grey while it reads them.
-        pixels = _decode_any(encoded, colour or bits > 16)
-        # It turns a TIFF upright even when told not to.
-        pixels = pixels.swapaxes(0, 1) if orientation in SWAPS_AXES else pixels
-        return pixels[:: -1 if orientation in MIRRORS_Y else 1, :: -1 if orientation in MIRRORS_X else 1]
+        return eight_bit(decode_with_opencv(encoded, colour or may_be_deep))
 
-    pixel_bytes = max(channels * bits // 8, 2)
-    return ImageFile(number(Tag.ImageWidth), number(Tag.ImageLength), orientation, pixel_bytes, decode)
+    pixel_bytes = max(channels * (2 if may_be_deep else 1), 2)
+    return ImageFile(*image.size, _orientation(image), pixel_bytes, decode, LIBPNG_LUMA if is_png else OPENCV_LUMA)
 
 
 def _open_heic(encoded: bytes) -> ImageFile:
@@ -187,21 +129,3 @@ def _open_heic(encoded: bytes) -> ImageFile:
     width, height = file.size
     # Turning is part of decoding a HEIC, so no reader shows its pixels any other way.
     return ImageFile(width, height, 1, 4, lambda _: np.asarray(file.to_pillow().convert("RGB")))
-
-
-def _eight_bit(pixels: Array) -> Array:
-    if pixels.dtype == np.uint8:
-        return pixels
-    low, high = pixels.min(), pixels.max()
-    tolerated = math.ceil(HOT_SHARE * pixels.shape[0] * pixels.shape[1]) * pixels[0, 0].size
-
-    def stays_under(ceiling: float) -> bool:
-        return bool(high < ceiling or np.count_nonzero(pixels >= ceiling) <= tolerated)
-
-    if pixels.dtype.kind == "f" and low >= -OVERSHOOT and stays_under(1 + OVERSHOOT):
-        return np.asarray(np.rint(pixels.clip(0, 1) * 255), np.uint8)
-    if low >= 0 and stays_under(2**16) and (pixels.dtype.kind != "f" or np.array_equal(pixels, np.rint(pixels))):
-        # Cameras often store 10 or 12 bits in 16, which would otherwise come out nearly black.
-        bits = next(bits for bits in SENSOR_BITS if stays_under(2**bits))
-        return (pixels.clip(0, 2**bits - 1).astype(np.uint16, copy=False) >> (bits - 8)).astype(np.uint8)
-    raise BadInput(f"has {pixels.dtype} pixels from {low} to {high}; save it with 8 or 16 bits, or floats from 0 to 1")
