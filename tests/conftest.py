@@ -89,7 +89,7 @@ def sift_repository(tmp_path, repository):
 
 @pytest.fixture(scope="session")
 def url(repository):
-    with running_server(repository) as server:
+    with running_server(repository, shared_memory=True) as server:
         yield server.url
 
 

@@ -81,13 +81,6 @@ def slow_runs(analyzer, tmp_path_factory):
         yield {name: pool.submit(measure, server.url, name) for name in ANSWERS}
 
 
-@pytest.fixture(scope="module")
-def url(repository):
-    only = [folder.name for folder in repository.glob("sift*") if folder.name != "sift_cached"]
-    with running_server(repository, only=only, shared_memory=True) as server:
-        yield server.url
-
-
 @pytest.fixture
 def quick(analyzer, pair):
     return [*pair, "--model=sift", "--max-keypoints=200", "--seconds=3", f"--perf-analyzer={analyzer}"]

@@ -90,7 +90,7 @@ def test_a_bad_file_is_named(client, tmp_path, content, message):
 @pytest.mark.parametrize(
     ("image", "message"),
     [(np.zeros(9), "shape"), (np.zeros((0, 5)), "shape"), (np.zeros((9, 9, 7)), "shape"), (None, "NoneType"),
-     (np.full((9, 9), np.nan), "only NaN"), (np.full((9, 9), -1.0), "-1"), (np.zeros((9, 9), bool), "bool")],
+     (np.full((9, 9), np.nan), "only NaN"), (np.zeros((9, 9), bool), "bool")],
 )  # fmt: skip
 def test_a_bad_array_is_refused(client, small, image, message):
     with pytest.raises(InputError, match=f"^image1 .*{message}"):

@@ -36,7 +36,9 @@ GDAL_NO_DATA = 42113
 NESTED = {COMPRESSION.JPEG: JpegImageFile, COMPRESSION.WEBP: WebPImageFile}
 BY_BOTH = {COMPRESSION.NONE, COMPRESSION.PACKBITS, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.LZW}
 BY_TIFFFILE = {*BY_BOTH, *NESTED, COMPRESSION.LZMA, COMPRESSION.ZSTD}
-BY_OPENCV = {*BY_BOTH, COMPRESSION.JPEG, COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4}
+# By number, since tifffile has renamed them.
+CCITT = {2, 3, 4}
+BY_OPENCV = {*BY_BOTH, *CCITT, COMPRESSION.JPEG}
 PLAIN_COLOURS = {
     PHOTOMETRIC.MINISBLACK,
     PHOTOMETRIC.MINISWHITE,
@@ -69,17 +71,11 @@ def _first_page(encoded: bytes) -> Iterator[Any]:
         # For these microscopes' files, tifffile would first walk through every page.
         with tifffile.TiffFile(io.BytesIO(encoded), is_lsm=False, is_ndpi=False, is_scanimage=False) as file:
             yield file.pages.first
-    except (
-        TypeError,
-        LookupError,
-        ArithmeticError,
-        AttributeError,
-        zlib.error,
-        LZMAError,
-        DecompressionBombError,
-    ) as error:
+    except (tifffile.TiffFileError, zlib.error, LZMAError, DecompressionBombError) as error:
+        raise OSError(error) from error
+    except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
         # tifffile takes a damaged tag's value as it comes, and fails wherever that is used.
-        raise OSError(f"its tags or its data make no sense: {error}") from error
+        raise OSError(f"its tags make no sense: {error}") from error
 
 
 def _orientation(page: Any) -> int:
