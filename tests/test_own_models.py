@@ -75,7 +75,7 @@ def opened(folder, file, **options):
 
 
 def matched(pipeline, first, second, threshold=0):
-    return succeeded(pipeline.match([(first, second, Settings(1, 0, threshold))]).result()[0])[0]
+    return succeeded(pipeline.match([(first, second, Settings(1, 0, threshold))]).result()[0])
 
 
 def assert_unpadded(matcher, features, counts, threshold=0):
@@ -83,12 +83,12 @@ def assert_unpadded(matcher, features, counts, threshold=0):
     expected, confidence = (
         x[0].numpy() for x in by_rows(*(torch.tensor(s.descriptors.T)[None] for s in (first, second)))
     )
-    found = matched(matcher, first, second, threshold)
+    found, other = matched(matcher, first, second, threshold)
     np.testing.assert_array_equal(found.matches, np.where(confidence > threshold, expected, -1))
     np.testing.assert_allclose(found.matching_scores, confidence, atol=1e-4)
-    (matched,) = np.nonzero(found["matches0"][0] >= 0)
-    assert found["matches1"][0][found["matches0"][0][linked]].tolist() == matched.tolist()
-    assert len(matched) > 20
+    (linked,) = np.nonzero(found.matches >= 0)
+    assert other.matches[found.matches[linked]].tolist() == linked.tolist()
+    assert len(linked) > 20
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_distances_and_similarities_are_not_taken_for_confidences(tmp_path, sift
 
     names = ["desc0", "desc1"]
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", with_distances, names, ["matches0", "distances0"]))
-    assert matched(matcher, sift[0], sift[0], 0.5).matches.tolist() == list(range(300))
+    assert matched(matcher, sift[0], sift[0], 0.5)[0].matches.tolist() == list(range(300))
     cosines = export_matcher(tmp_path / "m.onnx", lambda a, b: a @ b.transpose(1, 2), names, ["scores"])
     with pytest.raises(BadInput, match="no log assignment"):
         opened(tmp_path, cosines)

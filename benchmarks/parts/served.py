@@ -115,12 +115,10 @@ def time_calls(part: Part, url: str, stages: Stages) -> None:
 
 
 def run(part: Part) -> None:
-    endpoints, only = (
-        Endpoints(LOOPBACK, free_port(), None, free_port()),
-        [role.model_name(part.model) for role in Role],
-    )
+    endpoints = Endpoints(LOOPBACK, free_port(), None, free_port())
+    only = [role.model_name(part.model) for role in Role]
     with contextlib.ExitStack() as stack:
-        url = stack.enter_context(running_server(part.repository, endpoints, only=only)).url
+        url = stack.enter_context(running_server(part.repository, endpoints, only=only, shared_memory=True)).url
         load = stack.enter_context(client_processes()) if part.concurrencies else None
         stages = Stages(part, endpoints.metrics_port)
         # A collection that walks everything imported would pass for a stall.

@@ -11,8 +11,8 @@ from PIL import Image
 
 from matchserve.batches import Batches
 from matchserve.errors import InputError
-from matchserve.images import UNREADABLE, ImageLike, SupportsArray, encode
-from matchserve.results import Features, Matches, as_array
+from matchserve.images import UNREADABLE, ImageLike, SupportsArray, as_array, encode
+from matchserve.results import Features, Matches
 from matchserve.server_cache import Outcome, ServerCache, Side, settle
 
 Pair = Sequence[ImageLike | Features]

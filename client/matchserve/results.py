@@ -10,6 +10,7 @@ from matchserve import npz
 from matchserve.errors import InputError
 from matchserve.files import PathLike, replacing
 from matchserve.geometry import Geometry, estimate
+from matchserve.images import as_array
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
@@ -88,14 +89,6 @@ def _numbers(name: str, value: ArrayLike) -> Floats:
         return frozen(as_array(value), np.float32)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} is not an array of numbers ({error}); give a NumPy array") from error
-
-
-def as_array(value: Any) -> NDArray[Any]:
-    """Also of a PyTorch tensor that has a gradient, is on a GPU, or is in bfloat16, which NumPy lacks."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype).endswith("bfloat16") else value
-    return np.asarray(value)
 
 
 def frozen(array: NDArray[Any], dtype: DTypeLike = None) -> NDArray[Any]:

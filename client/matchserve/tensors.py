@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from matchserve.errors import InputError
-from matchserve.results import Features, Matches, View, as_array, frozen
+from matchserve.images import as_array
+from matchserve.results import Features, Matches, View, frozen
 from matchserve.wire import Tensors
 
 

@@ -6,17 +6,21 @@ import gc
 import json
 import logging
 import secrets
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as backend
+from PIL import Image
 
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
 from matchserve_server.metrics import Metrics
 from matchserve_server.pair_requests import NotCached
+from matchserve_server.private_memory import make_shared_memory_private
+from matchserve_server.response_cache import refuse_response_cache
 from matchserve_server.steps.base import Answer, Request, Step
 from matchserve_server.steps.converted import ConvertedStep
 from matchserve_server.steps.direct import DirectStep, ExtractStep
@@ -37,11 +41,14 @@ STEPS: dict[Role, type[Step[Any]]] = {
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        make_shared_memory_private()
+        refuse_response_cache(arguments)
         logging.basicConfig(level=logging.INFO, format=f"{arguments['model_name']}: %(message)s")
         # The launcher refuses this too, but Triton can be started without it.
         if "pytriton" in Path("/proc/self/exe").resolve().parts:
             require_numpy_1()
         _keep_freed_memory()
+        _quieten_decoders()
         role = json.loads(arguments["model_config"])["parameters"][ROLE_PARAMETER]["string_value"]
         folder = Path(arguments["model_repository"], arguments["model_version"])
         step = ConvertedStep if role == CONVERTED else STEPS[Role(role)]
@@ -92,3 +99,10 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def _quieten_decoders() -> None:
+    """Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log."""
+    Image.MAX_IMAGE_PIXELS = None
+    warnings.filterwarnings("ignore", module="PIL")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
