@@ -9,7 +9,8 @@ import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 
-ALIGNMENT = 256
+# TensorRT asks this much of its scratch memory.
+ALIGNMENT = 512
 
 Result = TypeVar("Result")
 # The value of each named dimension, such as "batch".
