@@ -1,6 +1,7 @@
 """`Matches.verify`, `match --verify` and their plot."""
 
 import json
+from itertools import combinations
 
 import cv2
 import numpy as np
@@ -41,12 +42,40 @@ def test_the_fundamental_matrix_holds_for_true_points(client, room):
     assert np.median(distances) < 1
 
 
-@given(st.sampled_from(KINDS), st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 500])] * 4), max_size=14))
+def test_unrelated_photos_have_no_geometry(client, photos):
+    names = "astronaut.png", "brick.png", "camera.png", "chelsea.png", "coffee.png", "coins.png", "rocket.jpg"
+    features = [client.extract(path, "sift") for path in (photos[0], *map(photos[0].with_name, names))]
+    results = list(client.match_many(combinations(features, 2), "sift"))
+    assert max(map(len, results)) > 15
+    assert [geometry for matches in results for kind in KINDS if (geometry := matches.verify(kind))] == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_random_matches_have_no_geometry(kind):
+    """So crowded that more than the fewest inliers agree by chance."""
+    points = np.random.default_rng(0).uniform(0, 100, (2, 2000, 2)).astype(np.float32)
+    geometry = estimate(kind, *points, None)
+    assert not geometry
+    assert f"fewer than {200 if kind == 'homography' else 500} agree" in str(geometry)
+
+
+def test_the_threshold_follows_the_detectors_pixel_size():
+    random = np.random.default_rng(0)
+    points = random.uniform(0, 1000, (200, 2))
+    moved = points + np.c_[random.uniform(0, 200, 200), random.normal(0, 0.5 * 5, 200)]
+    coarse = estimate("fundamental", points, moved, None, pixel_size=5)
+    assert (coarse.threshold, coarse.num_inliers) == (7.5, 200)
+    assert estimate("fundamental", points, moved, None).num_inliers < 150
+    assert estimate("fundamental", points, moved, None, pixel_size=0.5).threshold == 1.5
+    assert estimate("fundamental", points, moved, 2, pixel_size=5).threshold == 2
+
+
+@given(st.sampled_from(KINDS), st.lists(st.tuples(*[st.sampled_from([0, 1, 2, 500])] * 4), max_size=30))
 def test_few_or_degenerate_matches_are_a_result(kind, rows):
     points = np.array(rows, np.float32).reshape(-1, 2, 2)
     geometry = estimate(kind, points[:, 0], points[:, 1], None)
     assert geometry.inliers.shape == (len(rows),)
-    assert geometry.num_inliers >= 5 if geometry else geometry.num_inliers == 0
+    assert geometry.num_inliers >= 8 if geometry else geometry.num_inliers == 0
     json.dumps(geometry.to_dict(), allow_nan=False)
 
 

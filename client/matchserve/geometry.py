@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from matchserve.errors import InputError
 from matchserve.extras import needing
 
-# One more than the matches that determine a model, since any that many fit one.
-FEWEST_INLIERS = {"homography": 5, "fundamental": 8}
+# Between unrelated photos, up to 5 and 10 matches agree by chance. 15 is COLMAP's floor too.
+FEWEST_INLIERS = {"homography": 8, "fundamental": 15}
+# Chance agreement grows with the number of matches. Under these shares, RANSAC would seldom find a true model anyway.
+LEAST_SHARE = {"homography": 0.1, "fundamental": 0.25}
+# In the detector's pixels.
 DEFAULT_PIXELS = {"homography": 3.0, "fundamental": 1.5}
-# By default a longer photo is shrunk to this, so its keypoints are that much less exact.
-DETECTED_LONG_SIDE = 1600
 CONFIDENCE, MOST_ITERATIONS = 0.9999, 10_000
 
 
@@ -40,7 +41,8 @@ class Geometry:
         model = "homography" if self.kind == "homography" else "fundamental matrix"
         if self:
             return f"{self.num_inliers} of {len(self.inliers)} matches fit a {model} within {self.threshold:.3g} px"
-        return f"no {model}: of {len(self.inliers)} matches, fewer than {FEWEST_INLIERS[self.kind]} agree on one"
+        needed = _inliers_needed(self.kind, len(self.inliers))
+        return f"no {model}: of {len(self.inliers)} matches, fewer than {needed} agree on one"
 
     def __repr__(self) -> str:
         return f"<Geometry: {self}>"
@@ -57,15 +59,17 @@ class Geometry:
 
 
 def estimate(
-    kind: str, points0: NDArray[Any], points1: NDArray[Any], threshold: float | None, long_side: int = 1
+    kind: str, points0: NDArray[Any], points1: NDArray[Any], threshold: float | None, pixel_size: float = 1.0
 ) -> Geometry:
+    """`pixel_size` is the most stored pixels that one of the detector's spans. The default threshold follows it."""
     with needing("opencv", "verifying matches"):
         import cv2
 
     if kind not in FEWEST_INLIERS:
         raise InputError(f"there is no geometry {kind!r}; choose from {', '.join(FEWEST_INLIERS)}")
     if threshold is None:
-        threshold = DEFAULT_PIXELS[kind] * max(1.0, long_side / DETECTED_LONG_SIDE)
+        # Enlarging a photo makes its keypoints no more exact.
+        threshold = DEFAULT_PIXELS[kind] * max(1.0, pixel_size)
     if not (isinstance(threshold, int | float | np.number) and 0 < threshold < math.inf):
         raise InputError(f"the inlier threshold is {threshold!r}; give a positive number of pixels")
 
@@ -86,4 +90,9 @@ def estimate(
     inliers = mask.ravel().astype(bool)
     # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
     distinct = min(len(np.unique(points[inliers], axis=0)) for points in (points0, points1))
-    return Geometry(kind, matrix, inliers, threshold) if distinct >= FEWEST_INLIERS[kind] else nothing
+    is_supported = distinct >= FEWEST_INLIERS[kind] and inliers.sum() >= _inliers_needed(kind, len(inliers))
+    return Geometry(kind, matrix, inliers, threshold) if is_supported else nothing
+
+
+def _inliers_needed(kind: str, matches: int) -> int:
+    return max(FEWEST_INLIERS[kind], math.ceil(LEAST_SHARE[kind] * matches))
