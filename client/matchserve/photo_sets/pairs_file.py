@@ -1,6 +1,7 @@
 """Reads a list of pairs: hloc's two columns, or SuperGlue's 38 fields, however it was typed or saved."""
 
 import csv
+import io
 import json
 import math
 import os
@@ -8,8 +9,9 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 from matchserve.errors import InputError
@@ -20,10 +22,14 @@ from matchserve.photo_sets.progress import Progress
 TRUTH_FIELDS = 36
 # Retrieval tools add a score or a label. More than this is ground truth with something missing.
 MOST_IGNORED_FIELDS = 4
+# Past these a file is no list of pairs, and may be gigabytes of something else.
+LONGEST_LINE, MOST_HEADERS = 1_000_000, 100
+QUARTER_TURNS, DEGREES = {"0", "1", "2", "3"}, {"90", "180", "270", "-90"}
 PHOTO_SUFFIX = "(?i:" + "|".join(map(re.escape, SUFFIXES)) + ")"
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 ZERO_WIDTH = "\ufeff\u200b"
 QUOTES = "\"'\u2018\u2019\u201c\u201d"
+NAME_END = re.compile(rf"{PHOTO_SUFFIX}[{QUOTES}]?(?=[\s,;]|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +47,8 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
     find = cache(partial(_find, folder))
     pairs: list[ListedPair] = []
     headers: dict[str, int] = {}
+    # For each pair that has further columns and no ground truth, its index and the first two of them.
+    columns: list[tuple[int, list[str]]] = []
     for number, line in enumerate(_lines(path), 1):
         if not line.strip(' \t,;"') or line in headers:
             continue
@@ -49,12 +57,15 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
             if len(fields) >= 2 and find(fields[0]) and find(fields[1]):
                 reading = fields
                 break
-            if reading is None and len(fields) >= 2 and all(find(field) or _is_photo(field) for field in fields[:2]):
-                reading = fields
+            if len(fields) >= 2 and all(find(field) or _is_photo(field) for field in fields[:2]):
+                # Where a photo is missing, the reading that finds the other one names it best.
+                reading = max(reading or fields, fields, key=lambda one: any(map(find, one[:2])))
         if line.startswith("#") and not (reading and find(reading[0])):
             continue
         if reading is None and not pairs and not re.search(PHOTO_SUFFIX, line):
             headers[line] = number
+            if len(headers) > MOST_HEADERS:
+                break
             continue
         try:
             if reading is None:
@@ -62,6 +73,8 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
             names = [find(field) or _relative(folder, field) for field in reading[:2]]
             if outside := [name for name in names if name.startswith(("/", "../"))]:
                 raise InputError(f"names {outside[0]}, which is outside {folder}; give a folder that holds every photo")
+            if 0 < len(reading[2:]) <= MOST_IGNORED_FIELDS:
+                columns.append((len(pairs), reading[2:4]))
             pairs.append(ListedPair(number, (names[0], names[1]), *_after_names(reading[2:])))
         except InputError as error:
             raise InputError(f"{path}, line {number} {error}") from error
@@ -75,6 +88,12 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
             f"{path}, line {pairs[0].line} names {missing}, which is not in {folder}, and no other pair is there "
             "either; give the folder that the names start from"
         )
+    if _are_rotations([fields for _, fields in columns if len(fields) == 2]):
+        for index, fields in columns:
+            try:
+                pairs[index] = replace(pairs[index], turns=_turns(fields))
+            except InputError as error:
+                raise InputError(f"{path}, line {pairs[index].line} {error}") from error
     for line, number in headers.items():
         progress.note(f"Taking line {number} of {path} for a header: {line[:60]!r}")
     for pair in pairs:
@@ -94,32 +113,51 @@ def turns_by_photo(pairs: Sequence[ListedPair], path: Path) -> dict[str, int]:
     return turns
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Path) -> Iterator[str]:
+    number = 0
     try:
-        content = path.read_bytes()
-        # This tells UTF-8 from the UTF-16 that PowerShell and Excel write.
-        text = content.decode(json.detect_encoding(content))
+        with path.open("rb") as file:
+            # This tells UTF-8 from the UTF-16 that PowerShell and Excel write.
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
+                if len(line) > LONGEST_LINE:
+                    raise InputError(
+                        f"{path}, line {number} is over the limit of {LONGEST_LINE:,} characters; "
+                        "give a text file with a pair on each line"
+                    )
+                # The bytes that could not be decoded fail here, on their own line.
+                line.encode()
+                yield line.strip().strip(f"{ZERO_WIDTH}\x1a").strip()
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); give a text file with a pair on each line") from error
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {number} is not UTF-8; save the file as UTF-8 text") from error
-    return [line.strip().strip(f"{ZERO_WIDTH}\x1a").strip() for line in re.split(r"\r\n|\r|\n", text)]
+    except UnicodeError as error:
+        raise InputError(f"{path}, line {max(number, 1)} is not UTF-8; save the file as UTF-8 text") from error
 
 
 def _readings(line: str) -> Iterator[list[str]]:
     """Ways to split a line into fields. Names may hold spaces, commas and #, so the folder decides between them."""
     yield _tidied(line.split())
-    for text in dict.fromkeys([line, re.sub(r"\s+#.*", "", line)]):
-        for delimiter in "\t,;| ":
-            try:
-                yield _tidied(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), []))
-            except csv.Error:
-                continue
-        if found := re.fullmatch(
-            rf"(.+?{PHOTO_SUFFIX}[{QUOTES}]?)[\s,;]+(.+?{PHOTO_SUFFIX}[{QUOTES}]?)([\s,;].*)?", text
-        ):
-            yield _tidied([found[1], found[2], *re.split(r"[\s,;]+", found[3] or "")])
+    texts = dict.fromkeys([line, re.sub(r"\s#.*", "", line).rstrip()])
+    # pandas and R start each row with its number.
+    rows = [text[found.end() :] for text in texts if (found := re.match(r'"?\d+"?[\t,;| ]', text))]
+    for text in *texts, *rows:
+        yield from _delimited(text)
+        yield from _split_at_suffixes(text)
+
+
+def _delimited(text: str) -> Iterator[list[str]]:
+    for delimiter in "\t,;| ":
+        try:
+            yield _tidied(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), []))
+        except csv.Error:
+            continue
+
+
+def _split_at_suffixes(text: str) -> Iterator[list[str]]:
+    ends = [found.end() for found in islice(NAME_END.finditer(text), 2)]
+    if len(ends) == 2:
+        second = re.sub(r"^[\s,;]+", "", text[ends[0] : ends[1]])
+        yield _tidied([text[: ends[0]], second, *re.split(r"[\s,;]+", text[ends[1] :])])
 
 
 def _tidied(fields: Sequence[str]) -> list[str]:
@@ -132,8 +170,8 @@ def _tidied(fields: Sequence[str]) -> list[str]:
 
 
 def _is_photo(field: str) -> bool:
-    """By its look alone. A suffix in the middle means two names that were split wrongly."""
-    return field.lower().endswith(SUFFIXES) and not re.search(rf"{PHOTO_SUFFIX}[\s,;|]", field)
+    """By its look alone. A suffix in the middle, or a row's number in front, means that it was split wrongly."""
+    return field.lower().endswith(SUFFIXES) and not re.search(rf'{PHOTO_SUFFIX}[\s,;|]|^"?\d+"?[\t,;|]', field)
 
 
 def _relative(folder: Path, field: str, *, backslashes: bool = True) -> str:
@@ -164,10 +202,25 @@ def _after_names(fields: Sequence[str]) -> tuple[tuple[int, int], tuple[float, .
             f"has {len(fields) + 2} fields; give two names, or the 38 fields name0 name1 rot0 rot1 K0 K1 T_0to1"
         )
     decimal_commas = not any("." in field for field in fields)
-    turn0, turn1, *truth = (_number(field, index, decimal_commas) for index, field in enumerate(fields, 3))
+    return _turns(fields), tuple(_number(field, index, decimal_commas) for index, field in enumerate(fields[2:], 5))
+
+
+def _are_rotations(columns: Sequence[Sequence[str]]) -> bool:
+    """The same columns may hold a retrieval tool's scores, so the whole list decides."""
+    whole = [re.fullmatch(r"[0-3]([.,]0*)?([eE][+-]?0+)?", field) for fields in columns for field in fields]
+    return any(set(fields) <= QUARTER_TURNS | DEGREES for fields in columns) or (bool(whole) and all(whole))
+
+
+def _turns(fields: Sequence[str]) -> tuple[int, int]:
+    if len(fields) < 2:
+        raise InputError("has one rotation, where other lines have two; give both, with 0 for a photo that is upright")
+    turn0, turn1 = (_number(field, index, decimal_commas=True) for index, field in enumerate(fields[:2], 3))
     if not {turn0, turn1} <= {0, 1, 2, 3}:
-        raise InputError(f"has rotations {fields[0]} and {fields[1]}; give 0 to 3 quarter turns anticlockwise")
-    return (int(turn0), int(turn1)), tuple(truth)
+        raise InputError(
+            f"has rotations {fields[0]} and {fields[1]}; give 0 to 3 quarter turns anticlockwise, "
+            "or remove these columns if they are not rotations"
+        )
+    return int(turn0), int(turn1)
 
 
 def _number(field: str, position: int, decimal_commas: bool) -> float:
