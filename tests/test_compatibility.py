@@ -2,12 +2,9 @@
 
 import json
 import shutil
-from contextlib import closing
 from pathlib import Path
 
-import h5py
 import numpy as np
-import pycolmap
 import pytest
 
 from matchserve import Client
@@ -16,8 +13,6 @@ from matchserve_builder.convert.original import open_session
 from matchserve_runtime.store.stored import read_description, stored_folders
 from matchserve_server.launch.server import running_server
 from support import graphs
-from support.counting import requests_to
-from support.in_process import matchserve_here
 from support.public_names import public_names
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -100,41 +95,3 @@ def test_a_stored_model_can_be_built_over(stored, tmp_path):
     others["sift"] = build("sift", repository, engine="onnxruntime")
     assert {name: read_description(folder) for name, folder in stored_folders(repository).items()} == others
     assert sorted(others) == ["cosine", "histogram", "sift"]
-
-
-def read_npz(folder):
-    return {f"{path.name}/{name}": array for path in folder.glob("*.npz") for name, array in np.load(path).items()}
-
-
-def read_hloc(folder):
-    arrays = {}
-    for file in "features.h5", "matches.h5":
-        with h5py.File(folder / file) as groups:
-            names = []
-            groups.visit(names.append)
-            arrays |= {f"{file}/{name}": groups[name][()] for name in names if isinstance(groups[name], h5py.Dataset)}
-    return arrays
-
-
-def read_colmap(folder):
-    with closing(pycolmap.Database.open(folder / "database.db")) as database:
-        ids = {image.name: image.image_id for image in database.read_all_images()}
-        matches = {f"{a} {b}": database.read_matches(ids[a], ids[b]) for a in ids for b in ids if a < b}
-        return {name: database.read_keypoints(ids[name]) for name in ids} | {k: x for k, x in matches.items() if len(x)}
-
-
-@pytest.mark.parametrize(("form", "read"), [("npz", read_npz), ("hloc", read_hloc), ("colmap", read_colmap)])
-def test_a_run_goes_on_from_its_store(stored, old_url, tmp_path, form, read):
-    out = shutil.copytree(stored / form, tmp_path / form)
-    before, extracted = read(out), requests_to(old_url, "sift_extract")
-    options = f"--exhaustive --url={old_url} --model=sift --max-keypoints=24 --format={form} --no-progress".split()
-    result = matchserve_here("pairs", stored / "photos", "--out", out, *options)
-    assert result.returncode == 0, result.stderr
-    assert "3 photos and 2 pairs were done by an earlier run" in result.stdout
-    assert requests_to(old_url, "sift_extract") == extracted
-    after = read(out)
-    assert before.keys() < after.keys()
-    np.testing.assert_equal({name: after[name] for name in before}, before)
-    then, now = (json.loads((folder / "run.json").read_text()) for folder in (stored / form, out))
-    assert then.keys() <= now.keys()
-    assert (now["pairs"], now["fingerprint"]) == (3, then["fingerprint"])

@@ -8,14 +8,15 @@ import shutil
 import signal
 import subprocess
 import time
-from itertools import combinations
+import tracemalloc
+from itertools import combinations, pairwise, product
 
 import cv2
 import h5py
 import numpy as np
 import pycolmap
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from support import scene
 from support.counting import requests_to
@@ -99,6 +100,61 @@ def test_bad_photos_are_skipped_and_the_sequence_closes_over_them(pairs, folder,
     assert list(json.loads((out / "run.json").read_text())["skipped"]) == ["a/é3.png", "a/é4.jpg", "a/é5.jpg"]
 
 
+def test_huge_files_and_pipes_are_skipped_unread(pairs, folder, out):
+    for name in "huge1.jpg", "huge2.tif":
+        with (folder / name).open("wb") as file:
+            file.truncate(3 * 10**9)
+    os.mkfifo(folder / "pipe.jpg")
+    tracemalloc.start()
+    try:
+        result = pairs(folder, "--sequential", 1, status=2)
+        assert tracemalloc.get_traced_memory()[1] < 10**8
+    finally:
+        tracemalloc.stop()
+    assert "huge2.tif has 3,000,000,000 bytes, over the limit" in result.stderr
+    assert "pipe.jpg is not a regular file" in result.stderr
+    assert len(index_of(out)) == 3
+
+
+def test_mpo_files_and_names_that_would_break_a_spreadsheet(pairs, out, small, tmp_path):
+    names = ["+1.png", "-2.png", "=cmd().png", "@a.png", "stereo.MPO", "two\rlines.png"]
+    (tmp_path / "photos").mkdir()
+    first, second = map(Image.fromarray, small)
+    for name in names:
+        more = {"save_all": True, "append_images": [second]} if name.endswith("MPO") else {}
+        first.save(tmp_path / "photos" / name, **more)
+    pairs(tmp_path / "photos", "--sequential", 1)
+    with (out / "index.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    assert [tuple(map(os.path.normpath, row[:2])) for row in rows] == list(pairwise(names))
+    assert not any(cell.startswith(tuple("=+-@")) for row in rows for cell in row)
+    assert all((out / row[2]).is_file() and int(row[3]) > 100 for row in rows)
+
+
+def test_rot_counts_from_the_stored_pixels_whatever_the_exif_says(pairs, out, small, tmp_path, client):
+    """SIFT finds other keypoints at each turn, so equal ones show that the detector saw the photo upright."""
+    upright, lines = small[0], []
+    (folder := tmp_path / "photos").mkdir()
+    Image.fromarray(upright).save(folder / "upright.png")
+    for suffix, orientation, turns in [*product(("png", "tif"), (1, 5, 6), (2, 3)), ("webp", 8, 3), ("png", 3, 1)]:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        name = f"{orientation}-{turns}.{suffix}"
+        Image.fromarray(np.rot90(upright, -turns)).save(folder / name, exif=exif, lossless=True)
+        lines.append(f"upright.png {name} 0 {turns}")
+    cv2.imwrite(str(folder / "deep-1.png"), np.dstack([np.rot90(upright, -1)] * 3) * np.uint16(257))
+    (tmp_path / "list.txt").write_text("\n".join([*lines, "upright.png deep-1.png 0 1"]))
+    pairs(folder, "--pairs", tmp_path / "list.txt")
+
+    expected = client.extract(upright, "sift", max_keypoints=300).keypoints
+    assert len(index_of(out)) == 15
+    for (_, name), path in index_of(out).items():
+        turned, size = expected, upright.shape
+        for _ in range(int(name.partition(".")[0][-1])):
+            turned, size = np.c_[size[0] - 1 - turned[:, 1], turned[:, 0]], size[::-1]
+        np.testing.assert_allclose(np.load(path)["keypoints1"], turned, atol=1e-3, err_msg=name)
+
+
 def test_a_list_counts_a_pair_and_its_reverse_once(pairs, folder, out, tmp_path):
     lines = ["query,map", "b\\é1.png,a\\é1.png", "a/é1.png,./b/é1.png", "", "a/é2.jpg,gone.png", "a/é2.jpg,a/é2.jpg"]
     (tmp_path / "list.csv").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -128,7 +184,8 @@ def test_a_run_redoes_only_what_has_changed(pairs, folder, out, client, url, roo
     assert_saved(index_of(out)[NAMES[0], NAMES[1]], client.match(changed, folder / NAMES[1], "sift", max_keypoints=300))
     assert work("--match-threshold", 0.5) == [0, 6]
     assert work("--resize", 200) == [4, 6]
-    assert work("--format", "hloc") == [0, 0]
+    assert work("--resize", 200, "--format", "hloc") == [0, 0]
+    assert work("--overwrite") == [0, 0]
 
 
 def test_a_private_server(folder, out, tmp_path):
@@ -171,6 +228,9 @@ def test_colmap_database(pairs, folder, out, client, tmp_path):
     cameras = "--camera-mode", "single", "--camera-model", "pinhole", "--camera-params", "520, 520, 240, 180"
     result = pairs(folder, "--pairs", tmp_path / "list.txt", "--format", "colmap", *cameras, status=2)
     assert "refused.webp was refused by COLMAP" in result.stderr
+
+    summary = json.loads((out / "run.json").read_text())
+    assert (summary["photos"], summary["pairs"], list(summary["skipped"])) == (5, 3, ["refused.webp"])
 
     expected = client.match(folder / NAMES[1], folder / NAMES[0], "sift", max_keypoints=300)
     with pycolmap.Database.open(out / "database.db") as database:

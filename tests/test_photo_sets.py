@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sqlite3
+import time
 import unicodedata
 import zipfile
 from itertools import combinations, product
@@ -17,9 +18,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from matchserve import Features, InputError, MatchserveError, View, npz
+from matchserve.files import replacing
 from matchserve.photo_sets import pairing, store
 from matchserve.photo_sets.formats import MatchedPair, Photos, hloc
 from matchserve.photo_sets.formats.npz import FileNames
+from matchserve.photo_sets.formats.snapping import counterparts
+from matchserve.photo_sets.name_order import in_natural_order
 from matchserve.photo_sets.output import open_output
 from matchserve.photo_sets.pairs_file import read_pairs, turns_by_photo
 from matchserve.photo_sets.progress import Progress
@@ -95,6 +99,7 @@ def test_decimal_commas(folder):
     [
         ("a.jpg", "does not start with two"),
         ("a b", "does not start with two"),
+        ("a.jpg sub/b.PNG 0 90", "quarter turns"),
         ("a.jpg a.jpg sub/b.PNG", "more than two photos"),
         ("a.jpg ../a.jpg", "outside"),
         ("a.jpg caf\xe9.jpg", "not UTF-8"),
@@ -109,6 +114,114 @@ def test_decimal_commas(folder):
 def test_a_bad_line_is_named(folder, line, message):
     with pytest.raises(InputError, match=f"pairs.txt, line 3 .*{message}"):
         turns_by_photo(read(folder, f"a.jpg sub/b.PNG\n\n{line}\n".encode("latin-1")), folder / "pairs.txt")
+
+
+@pytest.mark.parametrize(
+    ("columns", "turns"),
+    [
+        (["0 2", "0 1"], [(0, 2), (0, 1)]),
+        (["0 2 0.93", ""], [(0, 2), (0, 0)]),
+        (["0.0 2.0", "0.00e+00 1.00e+00"], [(0, 2), (0, 1)]),
+        (["1.0 1.0", "0.9 0.8"], [(0, 0), (0, 0)]),
+        (["153 87", "2 same"], [(0, 0), (0, 0)]),
+    ],
+)
+def test_two_further_columns_are_rotations_unless_they_are_scores(folder, columns, turns):
+    listed = read(folder, "".join(f"a.jpg {name} {more}\n" for name, more in zip(PLAIN[1:], columns, strict=True)))
+    assert [pair.turns for pair in listed] == turns
+
+
+def test_columns_that_may_or_may_not_be_rotations_are_refused(folder):
+    with pytest.raises(InputError, match=r"line 2 has rotations 7 and 1; .* remove these columns"):
+        read(folder, "a.jpg sub/b.PNG 0 2\na.jpg a.jpg 7 1\n")
+    with pytest.raises(InputError, match="line 2 has one rotation"):
+        read(folder, "a.jpg,sub/b.PNG,0,2\na.jpg,a.jpg,,1\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ',image0,image1\n0,a.jpg,#3.jpg\n1,"one, two.jpg",sub/b.PNG\n2,gone.jpg,a.jpg\n',
+        "\t0\t1\tscore\n0\ta.jpg\t#3.jpg\t0.5\n1\tone, two.jpg\tsub/b.PNG\t0.4\n2\tgone.jpg\ta.jpg\t0.3\n",
+        '"","x","y"\n"1","a.jpg","#3.jpg"\n"2","one, two.jpg","sub/b.PNG"\n"3","gone.jpg","a.jpg"\n',
+    ],
+    ids=["pandas", "pandas with tabs", "R"],
+)
+def test_rows_may_start_with_their_number(folder, text):
+    progress = Progress()
+    names = [pair.names for pair in read(folder, text, progress)]
+    assert names == [("a.jpg", "#3.jpg"), ("one, two.jpg", "sub/b.PNG"), ("gone.jpg", "a.jpg")]
+    assert list(progress.skipped) == ["gone.jpg"]
+
+
+@pytest.mark.parametrize("filler", [" ", ",", "\t;", " x.jpg"])
+def test_a_long_line_is_quick(folder, filler):
+    start = time.process_time()
+    with pytest.raises(InputError, match="line 2 "):
+        read(folder, f"a.jpg{' ' * 100_000}sub/b.PNG\na.jpg{filler * (100_000 // len(filler))}b\n")
+    assert time.process_time() - start < 2
+
+
+def test_a_huge_file_is_not_read_whole(folder, tmp_path):
+    with (tmp_path / "video.mp4").open("wb") as file:
+        file.truncate(3 * 10**9)
+    with pytest.raises(InputError, match="line 1 is over the limit of 1,000,000 characters"):
+        read_pairs(tmp_path / "video.mp4", folder, Progress())
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        "9 9.85 9.9 9.95 10.0 10.05 10.1",
+        "t_9.85 t_9.9 t_10.0",
+        "1305031102.175 1305031102.2 1305031102.211214 1305031103.04",
+        "9.80 9.85 9.90 10.00 10.05",
+        "v1.2 v1.10 v1.11 v2.0",
+        "v1.2 v1.11",
+        "scan1.2 scan1.9 scan1.10 scan1.11",
+        "2024.1.9 2024.1.11 2024.2.1",
+        "frame2 Frame3 frame10",
+        "day2/10 day10/9.85 day10/9.9",
+    ],
+)
+def test_names_sort_as_a_person_would(stems):
+    names = [f"{stem}.png" for stem in stems.split()]
+    assert in_natural_order(names[::-1]) == in_natural_order(sorted(names)) == names
+
+
+def test_each_old_keypoint_stands_for_its_nearest_new_one():
+    old = np.array([(10, 10), (10, 10), (50, 50), (90, 90)], np.float32)
+    new = np.array([(51, 50), (50.2, 50), (10.3, 10), (10.3, 10), (92, 90)], np.float32)
+    assert list(counterparts(new, old, 1)) == [-1, 2, 0, 1, -1]
+    assert list(counterparts(new, old, 2)) == [-1, 2, 0, 1, 3]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_file_that_is_replaced_keeps_its_mode_throughout(tmp_path, mode):
+    (path := tmp_path / "private.npz").write_text("old")
+    path.chmod(mode)
+    with replacing(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == mode
+        file.write(b"new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", mode)
+
+
+def test_a_file_that_appears_or_changes_during_a_run_is_kept(tmp_path):
+    with open_output(tmp_path) as output:
+        output.write("a.npz", b"first")
+        output.write("a.npz", b"second")
+        output.working_copy("features.h5").write_text("ours")
+        assert output.backup is None
+        for name in "a.npz", "b.npz", "features.h5":
+            (tmp_path / name).write_text(f"the user's {name}")
+        output.write("a.npz", b"third")
+        output.write("b.npz", b"third")
+        output.install(["features.h5"])
+    assert {path.read_text() for path in output.backup.iterdir()} == {
+        "the user's a.npz",
+        "the user's b.npz",
+        "the user's features.h5",
+    }
 
 
 def test_the_wrong_folder_is_noticed_at_once(folder):
@@ -222,7 +335,7 @@ def test_a_store_in_use_damaged_or_from_a_later_release_is_refused(tmp_path):
         assert "another run is using" in refusal()
         assert output.scratch.is_dir()
     path = tmp_path / ".matchserve/store.db"
-    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
-    assert "format version 2, from a later matchserve" in refusal()
+    sqlite3.connect(path).execute("PRAGMA user_version = 3").connection.close()
+    assert "format version 3, from a later matchserve" in refusal()
     path.write_text("no database" * 100)
     assert "delete it to start afresh" in refusal()

@@ -11,8 +11,8 @@ from matchserve_runtime.errors import BadInput
 
 if TYPE_CHECKING:
     from matchserve.photo_sets.formats import Format
+    from matchserve.photo_sets.pairing import PhotoSet
     from matchserve.photo_sets.progress import Progress
-    from matchserve.photo_sets.run import PhotoSet
 
 CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params")
 
@@ -25,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument("--sequential", type=_positive, metavar="N", help="every photo with the N after it")
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="a run into it resumes the last")
     parser.add_argument("--format", choices=["npz", "hloc", "colmap"], default="npz", help="default: npz")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace results of other settings, start database.db or the .h5 files afresh, and back up what is yours",
+    )
     parser.add_argument("--every", type=_positive, metavar="N", help="take every Nth frame of a video (default: 1)")
     serving.add_arguments(parser)
     serving.add_client_arguments(parser)
@@ -50,39 +55,51 @@ def _positive(text: str) -> int:
 
 def run(options: argparse.Namespace) -> None:
     from matchserve import Client
-    from matchserve.photo_sets.output import open_output
+    from matchserve.photo_sets.adoption import adopt
+    from matchserve.photo_sets.claim import Claim, Video
+    from matchserve.photo_sets.frames import FRAMES
+    from matchserve.photo_sets.output import file_digest, open_output
     from matchserve.photo_sets.progress import Progress
-    from matchserve.photo_sets.run import SUMMARY, PhotoSet, Run
+    from matchserve.photo_sets.run import Run
 
     # Whatever can be found wrong without a server is found before one is started, and before --out is made.
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
     connection = serving.client_options(options)
     is_video = _is_video(options)
     form = _format(options, is_video)
-    photos: PhotoSet | None = None
+    photos, video, fault = None, None, None
     if is_video:
-        from matchserve.photo_sets.video import FRAMES, require_video, save_frames
+        from matchserve.photo_sets.video import require_video, save_frames
 
         require_video(options.source)
+        video = Video(file_digest(options.source), options.every or 1)
     else:
         photos = _photo_set(options, options.source, None, progress)
         form.check(photos.names)
 
     with open_output(options.out) as output:
-        output.claim([SUMMARY, *form.files])
+        adopt(output, progress)
+        claim = Claim(output, form, progress, video, overwrite=options.overwrite)
+        claim.require_free(photos)
         with (
             serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
             Client(url, **connection) as client,
         ):
-            work, start = Run(client, model, settings, output, progress, options.in_flight), time.perf_counter()
+            work, start = Run(client, model, settings, claim, progress, options.in_flight), time.perf_counter()
             try:
                 if photos is None:
+                    claim.clear()
                     frames = save_frames(options.source, options.every or 1, output, progress)
-                    photos = _photo_set(options, options.out / FRAMES, frames, progress)
-                work.complete(photos, form)
+                    if fault := frames.fault:
+                        progress.skipped[options.source.name] = fault
+                    photos = _photo_set(options, options.out / FRAMES, frames.names, progress)
+                work.complete(photos)
             except (KeyboardInterrupt, ConnectionError, TimeoutError):
                 say("\nStopped. What is done is kept, and the same command goes on from there")
                 raise
+            finally:
+                if output.backup:
+                    say(f"Earlier files are kept in {output.backup}")
             seconds = time.perf_counter() - start
 
     print(f"{count(work.matches, 'match', 'matches')} in {count(work.pairs, 'pair')} of {count(work.photos, 'photo')}")
@@ -92,6 +109,8 @@ def run(options: argparse.Namespace) -> None:
         )
     print(f"{work.model} ({work.computed_by}), {seconds:.2f} s")
     print(f"Saved {options.out}")
+    if fault:
+        raise BadInput(f"{options.source} {fault}")
     require_none_skipped(progress.skipped)
 
 
@@ -125,11 +144,10 @@ def _photo_set(options: argparse.Namespace, folder: Path, frames: list[str] | No
     from matchserve.photo_sets import pairing
     from matchserve.photo_sets.folder import find_photos
     from matchserve.photo_sets.pairs_file import read_pairs, turns_by_photo
-    from matchserve.photo_sets.run import PhotoSet
 
     if options.pairs:
         listed = read_pairs(options.pairs, folder, progress)
         turns = turns_by_photo(listed, options.pairs)
-        return PhotoSet(folder, list(turns), pairing.listed(pair.names for pair in listed), turns)
+        return pairing.PhotoSet(folder, list(turns), pairing.listed(pair.names for pair in listed), turns)
     chosen = pairing.exhaustive if options.exhaustive else pairing.sequential(options.sequential)
-    return PhotoSet(folder, frames or find_photos(folder, progress), chosen)
+    return pairing.PhotoSet(folder, frames or find_photos(folder, progress), chosen)

@@ -1,18 +1,18 @@
 """The features of one photo of a set."""
 
-import dataclasses
-import io
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from matchserve.client import Client
 from matchserve.connection import UnknownModel
 from matchserve.errors import InputError
-from matchserve.results import Features, View
+from matchserve.images import MAX_IMAGE_BYTES, ImageLike
+from matchserve.photo_sets.turning import extract_turned
+from matchserve.results import Features
 
 
 class UnusablePhoto(InputError):
@@ -27,6 +27,14 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 def read_photo(path: Path) -> bytes:
     try:
+        status = path.stat()
+        # A pipe or a device might never end.
+        if not stat.S_ISREG(status.st_mode):
+            raise UnusablePhoto("is not a regular file; give a photo")
+        if status.st_size > MAX_IMAGE_BYTES:
+            raise UnusablePhoto(
+                f"has {status.st_size:,} bytes, over the limit of {MAX_IMAGE_BYTES:,}; compress or shrink it"
+            )
         return path.read_bytes()
     except OSError as error:
         raise UnusablePhoto(f"cannot be read ({error.strerror}); check the file") from error
@@ -34,12 +42,12 @@ def read_photo(path: Path) -> bytes:
 
 def extract(client: Client, content: bytes, turns: int, model: str, settings: Mapping[str, Any]) -> Features:
     """The detector sees the stored pixels after `turns` quarter turns anticlockwise, or else as their EXIF says."""
+
+    def from_server(image: ImageLike) -> Features:
+        return client.extract(image, model, **settings)
+
     try:
-        if not turns:
-            return client.extract(content, model, **settings)
-        with Image.open(io.BytesIO(content)) as stored:
-            size, turned = stored.size, stored.rotate(90 * turns, expand=True)
-        return _turned_back(client.extract(turned, model, **settings), turns, size)
+        return extract_turned(from_server, content, turns) if turns else from_server(content)
     except InputError as error:
         if isinstance(error.__cause__, UnknownModel):
             raise
@@ -47,20 +55,5 @@ def extract(client: Client, content: bytes, turns: int, model: str, settings: Ma
         raise UnusablePhoto(rest if subject == "image" else f"was refused: {error}") from error
     except (ConnectionError, TimeoutError):
         raise
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UnusablePhoto("cannot be decoded to be turned; save it as JPEG or PNG") from error
-
-
-def _turned_back(features: Features, turns: int, size: tuple[int, int]) -> Features:
-    right, bottom = size[0] - 1, size[1] - 1
-    to_stored = np.array(
-        {1: [[0, -1, right], [1, 0, 0]], 2: [[-1, 0, right], [0, -1, bottom]], 3: [[0, 1, 0], [-1, 0, bottom]]}[turns],
-        np.float64,
-    )
-    assert features.view
-    return dataclasses.replace(
-        features,
-        keypoints=features.keypoints @ to_stored[:, :2].T + to_stored[:, 2],
-        image_size=size,
-        view=View(features.view.size, to_stored @ np.vstack([features.view.to_image, (0, 0, 1)])),
-    )
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UnusablePhoto(f"cannot be decoded to be turned ({error}); save it upright, as JPEG or PNG") from error

@@ -1,15 +1,16 @@
 """Finds the photos under a folder. A photo's name is its path from there, with forward slashes."""
 
 import os
-import re
 from collections import Counter
 from pathlib import Path
 
 from matchserve.errors import InputError
+from matchserve.photo_sets.frames import saved_frames
+from matchserve.photo_sets.name_order import in_natural_order
 from matchserve.photo_sets.progress import Progress
 
 USUAL_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")
-SUFFIXES = (*USUAL_SUFFIXES, ".heic", ".heif", ".hif")
+SUFFIXES = (*USUAL_SUFFIXES, ".mpo", ".heic", ".heif", ".hif")
 # Besides hidden files, these hold what looks like photos: macOS's metadata in a zip file, and Synology's thumbnails.
 CLUTTER = ("__MACOSX", "@eaDir")
 
@@ -30,7 +31,10 @@ def find_photos(folder: Path, progress: Progress) -> list[str]:
             if (target := Path(place, name).resolve()) not in visited:
                 visited.add(target)
                 folders.append(name)
-        for path in (Path(place, name) for name in filter(_is_wanted, files)):
+        # Frames that are asked for by their own folder are wanted.
+        if frames := saved_frames(Path(place)) if Path(place) != folder else set():
+            progress.note(f"Ignoring the {len(frames)} frames that matchserve saved in {place}")
+        for path in (Path(place, name) for name in filter(_is_wanted, files) if name not in frames):
             if path.suffix.lower() in SUFFIXES:
                 names.append(path.relative_to(folder).as_posix())
             else:
@@ -44,13 +48,8 @@ def find_photos(folder: Path, progress: Progress) -> list[str]:
         )
     if others:
         progress.note(f"Ignoring files that are not photos in a format that matchserve reads: {ignored}")
-    return sorted(names, key=_natural)
+    return in_natural_order(names)
 
 
 def _is_wanted(name: str) -> bool:
     return not name.startswith(".") and name not in CLUTTER
-
-
-def _natural(name: str) -> tuple[list[list[int | str]], str]:
-    parts = [re.split(r"(\d+)", part) for part in name.casefold().split("/")]
-    return [[int(run) if index % 2 else run for index, run in enumerate(part)] for part in parts], name

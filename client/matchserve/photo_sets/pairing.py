@@ -1,13 +1,24 @@
 """Which photos to match with which. Pairs are made as they are needed, since there may be millions."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import combinations
+from pathlib import Path
 
 NamePair = tuple[str, str]
 # From the photos that could be read, and how many of them the caches hold, to their pairs. The same each time.
 Pairing = Callable[[Sequence[str], int], Iterable[NamePair]]
 
 LARGEST_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class PhotoSet:
+    folder: Path
+    names: Sequence[str]
+    pairing: Pairing
+    # Quarter turns anticlockwise, for the photos that a pairs file turns.
+    turns: Mapping[str, int] = field(default_factory=dict)
 
 
 def exhaustive(names: Sequence[str], room: int) -> Iterator[NamePair]:
@@ -38,3 +49,21 @@ def listed(given: Iterable[NamePair]) -> Pairing:
         return (pair for pair in unique if usable.issuperset(pair))
 
     return pairs
+
+
+def joined(own: Pairing, own_names: Container[str], more: Pairing) -> Pairing:
+    """The pairs of `own` among its own photos, then those of `more` that are not among them either way round."""
+
+    def pairs(names: Sequence[str], room: int) -> Iterator[NamePair]:
+        others = dict.fromkeys(more(names, room))
+        for first, second in own([name for name in names if name in own_names], room):
+            others.pop((first, second), None)
+            others.pop((second, first), None)
+            yield first, second
+        yield from others
+
+    return pairs
+
+
+def of_two_photos(pairing: Pairing) -> Pairing:
+    return lambda names, room: (pair for pair in pairing(names, room) if pair[0] != pair[1])

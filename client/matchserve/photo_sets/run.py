@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,20 @@ from matchserve.client import IN_FLIGHT, Client
 from matchserve.errors import InputError
 from matchserve.ordered import in_order
 from matchserve.photo_sets.checkpoints import Checkpoints
+from matchserve.photo_sets.claim import SUMMARY, Claim
 from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
-from matchserve.photo_sets.output import Output
-from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, Pairing
+from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, Pairing, PhotoSet, joined, of_two_photos
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.store import PairKey
 from matchserve.results import Features
 
-SUMMARY = "run.json"
 SUMMARY_FORMAT_VERSION = 1
 # As many as the server decodes at once. Each may be tens of megabytes.
 PHOTOS_IN_FLIGHT = 8
 BATCHES_IN_FLIGHT = 4
 # What fits in a server's cache and in the store's, with room to spare for the photos that pass through.
 CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 50 * 10**6, 150 * 10**6
-
-
-@dataclass(frozen=True)
-class PhotoSet:
-    folder: Path
-    names: Sequence[str]
-    pairing: Pairing
-    # Quarter turns anticlockwise, for the photos that a pairs file turns.
-    turns: Mapping[str, int] = field(default_factory=dict)
 
 
 class Run:
@@ -48,12 +37,15 @@ class Run:
         client: Client,
         model: str | None,
         settings: Mapping[str, Any],
-        output: Output,
+        claim: Claim,
         progress: Progress,
         in_flight: int | None = None,
     ) -> None:
         self.model, self._fingerprint = client.identify(model)
-        self._client, self._output, self._store, self._progress = client, output, output.store, progress
+        claim.require_unmixed(self.model, self._fingerprint, settings)
+        self._client, self._claim, self._store, self._progress = client, claim, claim.output.store, progress
+        # The photos whose features an earlier run computed.
+        self._reused: set[str] = set()
         self._settings = settings
         self._in_flight = in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.model))
         self._checkpoints = Checkpoints(self._store, client, self.model, self._fingerprint)
@@ -61,21 +53,48 @@ class Run:
         self.computed_by: str | None = None
         self.photos = self.photos_reused = self.pairs = self.pairs_reused = self.matches = 0
 
-    def complete(self, photo_set: PhotoSet, form: Format) -> None:
+    def complete(self, photo_set: PhotoSet) -> None:
+        claim, progress = self._claim, self._progress
+        output, form = claim.output, claim.form
         ids = self._extract(photo_set)
+        # Gaps in a sequence make other pairs.
+        if len(ids) < len(photo_set.names):
+            claim.require_free(replace(photo_set, names=list(ids)))
+        self._require_pairs(photo_set.pairing, list(ids))
+        claim.clear()
+
+        pairing = photo_set.pairing
+        if earlier := form.earlier_pairs(
+            Photos(photo_set.folder, ids, self._store), output, outdated=claim.is_outdated
+        ):
+            pairing = joined(pairing, set(ids), earlier.pairing)
+            if more := [name for name in earlier.names if name not in ids]:
+                ids |= self._extract(replace(earlier, names=more))
+        if not form.holds_self_pairs:
+            pairing = of_two_photos(pairing)
+        form.admit(Photos(photo_set.folder, ids, self._store), output, progress)
+        ids = {name: one for name, one in ids.items() if name not in progress.skipped}
         names = list(ids)
-        total = sum(1 for _ in photo_set.pairing(names, LARGEST_BLOCK))
-        if not total:
-            raise InputError("no pair has two photos that can be used; mend those that were skipped")
+        total = self._require_pairs(pairing, names)
+
+        self.photos, self.photos_reused = len(ids), len(self._reused.intersection(ids))
         self.computed_by = self._store.features(ids[names[0]]).computed_by
         room = CPU_BLOCK_BYTES if str(self.computed_by).startswith("onnxruntime") else GPU_BLOCK_BYTES
         block = max(1, min(room // self._store.largest_features_bytes(ids.values()), LARGEST_BLOCK))
-
-        self._output.remove([SUMMARY])
         photos = Photos(photo_set.folder, ids, self._store)
-        with contextlib.closing(self._match(ids, lambda: photo_set.pairing(names, block))) as matched:
-            form.write(photos, self._progress.bar(matched, "Matching", total, "pair"), self._output, self._progress)
-        self._output.write(SUMMARY, self._summary(form))
+        with output.rewriting(SUMMARY) as summary:
+            # Its presence says that the last run finished.
+            output.remove([SUMMARY])
+            with contextlib.closing(self._match(ids, lambda: pairing(names, block))) as matched:
+                form.write(photos, progress.bar(matched, "Matching", total, "pair"), output, progress)
+            claim.finish()
+            summary.write(self._summary(form))
+
+    @staticmethod
+    def _require_pairs(pairing: Pairing, names: Sequence[str]) -> int:
+        if not (total := sum(1 for _ in pairing(names, LARGEST_BLOCK))):
+            raise InputError("no pair has two photos that can be used; mend those that were skipped")
+        return total
 
     def _extract(self, photo_set: PhotoSet) -> dict[str, int]:
         """The store's id for the features of each photo that can be used."""
@@ -85,7 +104,8 @@ class Run:
             turns = photo_set.turns.get(name, 0)
             try:
                 content = read_photo(photo_set.folder / name)
-                recipe = json.dumps([self._fingerprint, self._extraction, turns], sort_keys=True)
+                # Keys with a bare count of turns are of photos that were turned on top of their EXIF orientation.
+                recipe = json.dumps([self._fingerprint, self._extraction, turns and f"{turns} turns"], sort_keys=True)
                 key = hashlib.sha256(recipe.encode() + hashlib.sha256(content).digest()).hexdigest()
                 return key, None if key in known else extract(
                     self._client, content, turns, self.model, self._extraction
@@ -106,8 +126,8 @@ class Run:
                 key, features = outcome
                 ids[name] = known[key] if features is None else self._store.add_features(key, features)
                 self._checkpoints.save_if_due()
-                self.photos += 1
-                self.photos_reused += features is None
+                if features is None:
+                    self._reused.add(name)
         return ids
 
     def _match(

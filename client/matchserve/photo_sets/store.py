@@ -1,20 +1,24 @@
 """Everything that runs into one folder have computed, in SQLite, which keeps it whole when a run is killed."""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 import sqlite3
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from matchserve.errors import InputError, MatchserveError
+from matchserve.photo_sets.recipe import Recipe
 from matchserve.results import Features, Floats, Indices, Matches, View
 
-FORMAT_VERSION = 1
+STORE = ".matchserve/store.db"
+FORMAT_VERSION = 2
 FLOATS, INDICES = "<f4", "<i2"
 # Under a GPU server's cache, so that features are dropped here first, and sent again without a miss.
 LOADED_BYTES = 180 * 10**6
@@ -22,8 +26,7 @@ LOADED_BYTES = 180 * 10**6
 ENTRY_BYTES = 2000
 FLUSH_BYTES = 4 * 10**6
 # Descriptors come last, so that keypoints are read without them.
-SCHEMA = f"""
-BEGIN;
+VERSION_1 = """
 CREATE TABLE features (
     id INTEGER PRIMARY KEY, key TEXT UNIQUE, facts TEXT, keypoints BLOB, scores BLOB, descriptors BLOB
 );
@@ -32,9 +35,13 @@ CREATE TABLE matches (
     UNIQUE (first, second, settings)
 );
 CREATE TABLE outputs (name TEXT PRIMARY KEY);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
+# `written` has every content that a file has had from us. What `outputs` names moves there as it is adopted.
+VERSION_2 = """
+CREATE TABLE written (name BLOB, digest TEXT, PRIMARY KEY (name, digest)) WITHOUT ROWID;
+CREATE TABLE recipe (id INTEGER PRIMARY KEY, facts TEXT);
+"""
+MIGRATIONS = (VERSION_1, VERSION_2)
 
 # The two features' ids, and the settings of the matcher.
 PairKey = tuple[int, int, str]
@@ -58,8 +65,8 @@ def open_store(path: Path) -> Iterator["Store"]:
             database.execute("PRAGMA page_size = 32768")
             # Not WAL, which would write every descriptor twice.
             database.executescript("PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE; COMMIT;")
-            if version == 0:
-                database.executescript(SCHEMA)
+            if steps := "".join(MIGRATIONS[version:]):
+                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             # Closing any descriptor of the file would release SQLite's lock on it.
             yield Store(database, after_closing.enter_context(_flushing(path)))
     except sqlite3.OperationalError as error:
@@ -67,7 +74,28 @@ def open_store(path: Path) -> Iterator["Store"]:
             raise InputError(f"another run is using {path}; wait for it, or choose another --out") from error
         raise MatchserveError(f"cannot use {path} ({error}); check the free space, then run this again") from error
     except sqlite3.DatabaseError as error:
-        raise MatchserveError(f"{path} is damaged ({error}); delete it to start afresh") from error
+        raise MatchserveError(f"{path} is damaged ({error}); delete it to start afresh, and add --overwrite") from error
+
+
+def has_frames(path: Path) -> bool:
+    """Whether the store's folder holds a video's frames. It is only read, even while a run holds it."""
+    if not path.is_file():
+        return False
+    try:
+        with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+            if database.execute("SELECT 1 FROM outputs WHERE name = 'frames'").fetchone():
+                return True
+            if database.execute("PRAGMA user_version").fetchone() == (1,):
+                return False
+            return bool(_recipe(database).video)
+    except sqlite3.DatabaseError:
+        # A run is writing to it.
+        return True
+
+
+def keypoints_digest(keypoints: Floats) -> bytes:
+    # Adding 0 makes -0 the same as 0.
+    return hashlib.sha256((np.asarray(keypoints, FLOATS) + 0).tobytes()).digest()
 
 
 @contextlib.contextmanager
@@ -178,11 +206,39 @@ class Store:
         row = self._database.execute(query, (*key, self._last_earlier_pair)).fetchone()
         return (np.frombuffer(row[0], INDICES).astype(np.int32), np.frombuffer(row[1], FLOATS)) if row else None
 
-    def add_output(self, name: str) -> None:
-        self._database.execute("INSERT OR IGNORE INTO outputs VALUES (?)", (name,))
+    def ids_by_keypoints(self, shift: float = 0.0) -> dict[bytes, int]:
+        """By `keypoints_digest`, which shows whether keypoints in a file came from here."""
+        rows = self._database.execute("SELECT id, keypoints FROM features")
+        return {keypoints_digest(np.frombuffer(blob, FLOATS) + shift): one for one, blob in rows}
 
-    def has_output(self, name: str) -> bool:
-        return bool(self._database.execute("SELECT 1 FROM outputs WHERE name = ?", (name,)).fetchone())
+    def outputs(self) -> set[tuple[str, str]]:
+        """Each file's name, with each digest that it has had."""
+        return {(os.fsdecode(name), digest) for name, digest in self._database.execute("SELECT * FROM written")}
+
+    def add_outputs(self, outputs: Iterable[Sequence[str]]) -> None:
+        self.roll_back()
+        with self._database:
+            self.begin()
+            rows = ((os.fsencode(name), digest) for name, digest in outputs)
+            self._database.executemany("INSERT OR IGNORE INTO written VALUES (?, ?)", rows)
+
+    def undigested_outputs(self) -> list[str]:
+        return [name for (name,) in self._database.execute("SELECT name FROM outputs")]
+
+    def forget_undigested_outputs(self) -> None:
+        self._database.execute("DELETE FROM outputs")
+
+    def recipe(self) -> Recipe:
+        return _recipe(self._database)
+
+    def set_recipe(self, recipe: Recipe) -> None:
+        if recipe != self.recipe():
+            self._database.execute("REPLACE INTO recipe VALUES (1, ?)", (json.dumps(dataclasses.asdict(recipe)),))
+
+
+def _recipe(database: sqlite3.Connection) -> Recipe:
+    row = database.execute("SELECT facts FROM recipe").fetchone()
+    return Recipe(**json.loads(row[0])) if row else Recipe()
 
 
 def _size(features: Features) -> int:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
 
 from matchserve.errors import InputError
 from matchserve.extras import needing
+from matchserve.photo_sets.containers import is_truncated
+from matchserve.photo_sets.frames import FRAMES, frame_name
 from matchserve.photo_sets.output import Output
 from matchserve.photo_sets.progress import Progress
 
@@ -17,10 +19,19 @@ os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
 with needing("opencv", "reading a video"):
     import cv2
 
-FRAMES = "frames"
 JPEG_QUALITY = 95
-# A header's frame count is often an estimate, so only a larger shortfall is worth a word.
+# Where the container cannot tell whether a file is whole, its count of frames must, which is often an estimate.
 EXPECTED_SHARE = 0.95
+# OpenCV reports a frame that it cannot decode as the end, so the end is this many in a row.
+MOST_LOST_IN_A_ROW = 1000
+
+
+@dataclass(frozen=True)
+class Frames:
+    # Of the files in the output's frames folder, which carry each frame's number from 0.
+    names: list[str]
+    # What is missing from the video, as the rest of a sentence about it.
+    fault: str | None
 
 
 def require_video(video: Path) -> None:
@@ -28,47 +39,60 @@ def require_video(video: Path) -> None:
 
 
 def _open(video: Path) -> cv2.VideoCapture:
+    if not video.is_file():
+        raise InputError(f"{video} is not a regular file; save the video first")
     # An absolute path, so that FFmpeg takes no part of a name for a protocol.
     path = str(video.absolute())
     if path != path.encode(errors="replace").decode():
         raise InputError(f"the path {path!r} is not UTF-8, as OpenCV needs it to be; rename it")
     capture = cv2.VideoCapture(path, cv2.CAP_FFMPEG)
     if not capture.isOpened():
+        if is_truncated(video):
+            raise InputError(f"{video} is cut short, before any frame can be read; copy it again")
         raise InputError(f"{video} is not a video that OpenCV reads; give a folder of photos, or a video file")
     return capture
 
 
-def save_frames(video: Path, every: int, output: Output, progress: Progress) -> list[str]:
-    """The names of the files in the output's frames folder, which carry each frame's number from 0."""
+def save_frames(video: Path, every: int, output: Output, progress: Progress) -> Frames:
     capture = _open(video)
     try:
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
         promised = max(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
-        output.claim([FRAMES])
         (output.folder / FRAMES).mkdir(exist_ok=True)
-        names, number = [], -1
+        names, first, number, read, seconds = [], None, -1, 0, 0.0
         for number in progress.bar(_grab(capture), "Reading", promised or None, "frame"):
+            first, read = number if first is None else first, read + 1
+            seconds = max(seconds, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
             if number % every == 0:
-                name, (decoded, pixels) = f"{number:06}.jpg", capture.retrieve()
+                name, (decoded, pixels) = frame_name(number), capture.retrieve()
                 if not decoded:
                     progress.skip(name, f"cannot be decoded from {video}")
                     continue
                 encoded = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
                 output.write(f"{FRAMES}/{name}", encoded.tobytes())
                 names.append(name)
+        # At a varying rate, the count in the header is the length in time, in frames.
+        reached = max(read, seconds * capture.get(cv2.CAP_PROP_FPS) + 1)
     finally:
         capture.release()
 
+    fault, truncated = None, is_truncated(video)
+    if truncated or (truncated is None and reached < EXPECTED_SHARE * promised):
+        fault = f"is cut short after {read} frames{f' of {promised}' if promised > read else ''}"
+    # A recording may start between key frames, and nothing is wrong with it.
+    elif first is not None and (lost := number + 1 - first - read):
+        fault = f"is damaged: {lost} of its frames cannot be decoded"
+    if len(names) < 2 and fault:
+        raise InputError(f"{video} {fault}, which leaves no pair; copy it again")
     if len(names) < 2:
         remedy = "give a smaller --every" if number >= 1 else "give a folder of photos, or a video file"
         raise InputError(f"{video} gave {'one frame' if names else 'no frames'}, and a pair takes two; {remedy}")
-    if number + 1 < EXPECTED_SHARE * promised:
-        progress.note(f"{video} ended after {number + 1} of the {promised} frames in its header; it may be cut short")
-    return names
+    return Frames(names, fault and f"{fault}; copy it again, then add --overwrite")
 
 
 def _grab(capture: cv2.VideoCapture) -> Iterator[int]:
-    for number in count():
-        if not capture.grab():
-            return
-        yield number
+    """The number of each frame that can be read."""
+    number = last = -1
+    while (number := number + 1) - last <= MOST_LOST_IN_A_ROW:
+        if capture.grab():
+            yield (last := number)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from matchserve.errors import InputError
 from matchserve.photo_sets.output import Output
-from matchserve.photo_sets.pairing import NamePair
+from matchserve.photo_sets.pairing import NamePair, PhotoSet
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.store import Store
 from matchserve.results import Features, Floats, Indices
@@ -42,8 +42,14 @@ class MatchedPair:
 
 class Format:
     name: ClassVar[str]
-    # The files of fixed names that it writes.
-    files: ClassVar[tuple[str, ...]]
+    # The files of fixed names that each run writes anew, and those that it adds to.
+    files: ClassVar[tuple[str, ...]] = ()
+    added_to: ClassVar[tuple[str, ...]] = ()
+    holds_self_pairs: ClassVar[bool] = True
+
+    def __init__(self) -> None:
+        # What the user chose for it. A folder keeps to one choice.
+        self.options: dict[str, Any] = {}
 
     def check(self, names: Sequence[str]) -> None:
         """Refuse photos' names that the format cannot hold, before any work is done."""
@@ -52,6 +58,24 @@ class Format:
                 name.encode()
             except UnicodeEncodeError as error:
                 raise InputError(f"the name {name!r} is not UTF-8, as {self.name}'s must be; rename it") from error
+
+    def owns(self, file: str) -> bool:
+        return file in self.files or file in self.added_to
+
+    def pair_files(self, output: Output, photo_set: PhotoSet | None) -> Iterable[str]:
+        """The existing files that these pairs would replace, or that any of a video's might."""
+        return ()
+
+    def recognises(self, output: Output) -> bool:
+        """Whether the files that it adds to came from runs into this folder, however they have been edited."""
+        return False
+
+    def earlier_pairs(self, photos: Photos, output: Output, *, outdated: bool) -> PhotoSet | None:
+        """The pairs in its files that this run must match again, because the build or one of their photos changed."""
+        return None
+
+    def admit(self, photos: Photos, output: Output, progress: Progress) -> None:
+        """Skip the photos that it cannot take. This comes before `write`."""
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
         raise NotImplementedError

@@ -1,9 +1,11 @@
 """The files of hloc, the Hierarchical Localization toolbox, in its own layout."""
 
 import contextlib
+import shutil
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,16 @@ from matchserve.errors import InputError
 from matchserve.extras import needing
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.output import Output
-from matchserve.photo_sets.pairing import LARGEST_BLOCK
+from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, PhotoSet, listed
 from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.store import keypoints_digest
+from matchserve.photo_sets.turning import turns_of
 
 with needing("hloc", "--format hloc"):
     import h5py
 
 FEATURES, MATCHES, PAIRS = "features.h5", "matches.h5", "pairs.txt"
-FORMAT_VERSION = 1
+VERSION_ATTRIBUTE, FORMAT_VERSION = "matchserve_format_version", 1
 # The oldest with indexed groups, which stay quick however many pairs there are.
 LAYOUT = ("v108", "v110")
 MOST_BLANKS = 2 * LARGEST_BLOCK
@@ -38,7 +42,17 @@ _type_of = cache(h5py.h5t.py_create)
 
 class Hloc(Format):
     name = "hloc"
-    files = (FEATURES, MATCHES, PAIRS)
+    files = (PAIRS,)
+    added_to = (FEATURES, MATCHES)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What the files hold: the digest of each photo's keypoints, and the pairs.
+        self._held: dict[str, bytes] = {}
+        self._pairs: list[NamePair] = []
+        self._is_outdated = False
+        # The photos whose features in the file give way to new ones.
+        self._stale: set[str] = set()
 
     def check(self, names: Sequence[str]) -> None:
         super().check(names)
@@ -54,22 +68,112 @@ class Hloc(Format):
                     f"hloc would file the matches of both {other} and {name} as {_group(name)}; rename one"
                 )
 
+    def recognises(self, output: Output) -> bool:
+        try:
+            if output.exists(MATCHES):
+                with _open(output.folder / MATCHES, "r") as matches:
+                    if VERSION_ATTRIBUTE not in matches.attrs:
+                        return False
+            return not output.store.ids_by_keypoints().keys().isdisjoint(_held_photos(output).values())
+        except OSError:
+            return False
+
+    def earlier_pairs(self, photos: Photos, output: Output, *, outdated: bool) -> PhotoSet | None:
+        self._held, self._is_outdated = _held_photos(output), outdated
+        self._pairs = list(_held_pairs(output, self._held))
+        self.check(list(dict.fromkeys([*self._held, *photos.names])))
+        if not self._held:
+            return None
+        known = output.store.ids_by_keypoints()
+        ours = [name for name, digest in self._held.items() if digest in known]
+        stale = set(ours) if outdated else self._changed(photos).intersection(ours)
+        pairs = [pair for pair in self._pairs if not stale.isdisjoint(pair)]
+        involved = stale.union(*pairs)
+        names = [name for name in ours if name in involved and (photos.folder / name).is_file()]
+        views = {name: output.store.features(known[self._held[name]]).view for name in names}
+        turns = {name: turns_of(view) for name, view in views.items() if view}
+        return PhotoSet(photos.folder, names, listed(pairs), turns)
+
+    def admit(self, photos: Photos, output: Output, progress: Progress) -> None:
+        changed = self._changed(photos)
+        known = output.store.ids_by_keypoints() if changed else {}
+        for name in sorted(changed):
+            if self._held[name] not in known:
+                progress.skip(name, f"has features in {FEATURES} that matchserve did not write; add --overwrite")
+        stale = self._held.keys() & photos.ids.keys() if self._is_outdated else changed
+        self._stale = stale.difference(progress.skipped)
+
+    def _changed(self, photos: Photos) -> set[str]:
+        shared = self._held.keys() & photos.ids.keys()
+        return {name for name in shared if keypoints_digest(photos.keypoints(name)) != self._held[name]}
+
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
-        unwritten = photos.names[::-1]
-        with (
-            _create(output, FEATURES) as features,
-            _create(output, MATCHES) as matches,
-            contextlib.closing(_MatchTable(matches)) as table,
-            (output.scratch / PAIRS).open("w", encoding="utf-8", newline="") as listing,
-        ):
-            for number, pair in enumerate(pairs, 1):
-                table.add(pair)
-                listing.write(" ".join(pair.names) + "\n")
-                if unwritten and number % PAIRS_FOR_EACH_PHOTO == 0:
+        unwritten = [name for name in reversed(photos.names) if name in self._stale or name not in self._held]
+        dropped = {pair for pair in self._pairs if not self._stale.isdisjoint(pair)}
+        # The pairs that stay in the file, as long as this run has not listed them.
+        others = dict.fromkeys(pair for pair in self._pairs if pair not in dropped)
+        with output.rewriting(PAIRS) as listing:
+            with (
+                _open(output.working_copy(FEATURES), "a") as features,
+                _open(output.working_copy(MATCHES), "a") as matches,
+                contextlib.closing(_MatchTable(matches)) as table,
+                (output.scratch / "listed").open("w+b") as lines,
+            ):
+                for name in sorted(self._stale):
+                    del features[name]
+                for names in sorted(dropped):
+                    del matches["/".join(map(_group, names))]
+                for number, pair in enumerate(pairs, 1):
+                    # As in hloc, a pair that is there either way round is done.
+                    ways = {pair.names, pair.names[::-1]}
+                    dropped -= ways
+                    for way in (done := ways & others.keys()):
+                        del others[way]
+                    if not done:
+                        table.add(pair)
+                    lines.write(_line(pair.names))
+                    if unwritten and number % PAIRS_FOR_EACH_PHOTO == 0:
+                        _add_features(features, photos, unwritten.pop())
+                while unwritten:
                     _add_features(features, photos, unwritten.pop())
-            while unwritten:
-                _add_features(features, photos, unwritten.pop())
-        output.install(self.files)
+                listing.writelines(map(_line, others))
+                lines.seek(0)
+                shutil.copyfileobj(lines, listing)
+            if self._stale:
+                # In this order, old matches never stand beside new features.
+                output.set_aside([MATCHES, FEATURES])
+                progress.note(
+                    f"Replaced the features of {len(self._stale)} of the photos in {FEATURES}, and their matches"
+                    + (f", less {len(dropped)} pairs whose other photo is missing" if dropped else "")
+                    + f". A model that was made from the old files needs those, which are in {output.backup}"
+                )
+            output.install(self.added_to)
+
+
+def _held_photos(output: Output) -> dict[str, bytes]:
+    held = {}
+
+    def visit(path: str, item: object) -> None:
+        name, _, field = path.rpartition("/")
+        if field == "keypoints" and isinstance(item, h5py.Dataset):
+            held[name] = keypoints_digest(item[()])
+
+    if output.exists(FEATURES):
+        with _open(output.folder / FEATURES, "r") as file:
+            file.visititems(visit)
+    return held
+
+
+def _held_pairs(output: Output, names: Iterable[str]) -> Iterator[NamePair]:
+    name_of = {_group(name): name for name in names}
+    if output.exists(MATCHES):
+        with _open(output.folder / MATCHES, "r") as file:
+            for first in filter(name_of.__contains__, file):
+                yield from ((name_of[first], name_of[second]) for second in file[first] if second in name_of)
+
+
+def _line(names: NamePair) -> bytes:
+    return f"{names[0]} {names[1]}\n".encode()
 
 
 def _add_features(file: h5py.File, photos: Photos, name: str) -> None:
@@ -88,7 +192,7 @@ class _MatchTable:
     def __init__(self, file: h5py.File) -> None:
         self._file = file.id
         self._memory = h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False, libver=LAYOUT)
-        self._firsts: set[bytes] = set()
+        self._firsts = {name.encode() for name in file}
         # For each count that is in use, the group in memory and its datasets. The oldest comes first.
         self._blanks: dict[int, list[Any]] = {}
 
@@ -123,9 +227,11 @@ def _fill(dataset: h5py.h5d.DatasetID, array: NDArray[Any]) -> None:
     dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, array, _type_of(array.dtype))
 
 
-def _create(output: Output, name: str) -> h5py.File:
-    file = h5py.File(output.scratch / name, "w", libver=LAYOUT, locking=False)
-    file.attrs["matchserve_format_version"] = FORMAT_VERSION
+def _open(path: Path, mode: str) -> h5py.File:
+    is_new = mode == "a" and not path.stat().st_size
+    file = h5py.File(path, "w" if is_new else mode, libver=LAYOUT if is_new else (LAYOUT[0], "latest"), locking=False)
+    if is_new:
+        file.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
     return file
 
 

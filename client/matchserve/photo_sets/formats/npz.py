@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import hashlib
+import io
 import os
 import posixpath
 import re
@@ -15,11 +16,14 @@ from itertools import chain, islice
 from matchserve.ordered import in_order
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.output import Output
-from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair
+from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, PhotoSet
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import npz_bytes
 
-INDEX = "index.csv"
+INDEX, ENDING = "index.csv", "_matches.npz"
+OF_TWO_FRAMES = re.compile(rf"\d{{6,}}_\d{{6,}}{re.escape(ENDING)}")
+# A spreadsheet runs a cell that starts like this.
+FORMULA = re.compile(r"\s*[=+@-]|\s")
 COLUMNS = ("image0", "image1", "file", "matches")
 # Making a file is mostly waiting, above all on a network drive.
 GROUPS_AT_ONCE, FILES_IN_A_GROUP = 4, 16
@@ -27,7 +31,7 @@ GROUPS_AT_ONCE, FILES_IN_A_GROUP = 4, 16
 LONGEST_STEM_BYTES = 220
 
 # Its name, its content and its row in the index.
-_File = tuple[str, bytes, list[object]]
+_File = tuple[str, bytes, list[str]]
 
 
 class Npz(Format):
@@ -36,6 +40,16 @@ class Npz(Format):
 
     def check(self, names: Sequence[str]) -> None:
         """Any name will do."""
+
+    def owns(self, file: str) -> bool:
+        return file == INDEX or file.endswith(ENDING)
+
+    def pair_files(self, output: Output, photo_set: PhotoSet | None) -> Iterable[str]:
+        present = {path.name for path in output.folder.glob(f"*{ENDING}")}
+        if photo_set is None or not present:
+            return filter(OF_TWO_FRAMES.fullmatch, present)
+        pairs = photo_set.pairing(photo_set.names, LARGEST_BLOCK)
+        return present.intersection(map(FileNames(photo_set.names).of, pairs))
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
         file_names = FileNames(photos.names)
@@ -46,22 +60,18 @@ class Npz(Format):
         def prepared(pair: MatchedPair) -> _File:
             file, (first, second) = file_names.of(pair.names), map(keypoints_of, pair.names)
             content = npz_bytes(first, second, pair.matches0, pair.matching_scores0)
-            return file, content, [*pair.names, file, pair.count]
+            return file, content, [*map(_cell, (*pair.names, file)), str(pair.count)]
 
-        def save(files: list[_File]) -> list[list[object]]:
+        def save(files: list[_File]) -> list[list[str]]:
             for file, content, _ in files:
                 output.write(file, content)
             return [row for *_, row in files]
 
         files = map(prepared, pairs)
         groups = iter(lambda: list(islice(files, FILES_IN_A_GROUP)), [])
-        output.remove(self.files)
-        with (
-            (output.scratch / INDEX).open("w", encoding="utf-8", errors="surrogateescape", newline="") as index,
-            contextlib.closing(in_order(save, groups, GROUPS_AT_ONCE)) as rows,
-        ):
-            csv.writer(index, lineterminator="\n").writerows(chain([COLUMNS], chain.from_iterable(rows)))
-        output.install(self.files)
+        with output.rewriting(INDEX) as index, contextlib.closing(in_order(save, groups, GROUPS_AT_ONCE)) as rows:
+            output.remove([INDEX])
+            index.writelines(map(_line, chain([COLUMNS], chain.from_iterable(rows))))
 
 
 class FileNames:
@@ -79,7 +89,19 @@ class FileNames:
         if meanings > 1 or len(os.fsencode(joined)) > LONGEST_STEM_BYTES:
             digest = hashlib.sha256(os.fsencode("\0".join(pair))).hexdigest()[:16]
             joined = f"{os.fsencode(joined)[:LONGEST_STEM_BYTES].decode(errors='ignore')}_{digest}"
-        return f"{joined}_matches.npz"
+        return joined + ENDING
+
+
+def _cell(name: str) -> str:
+    """With ./ in front it is no formula, and still the same path."""
+    return f"./{name}" if FORMULA.match(name) else name
+
+
+def _line(row: Sequence[str]) -> bytes:
+    line = io.StringIO()
+    # The writer quotes only the characters of its own line ending, so it is given both.
+    csv.writer(line, lineterminator="\r\n").writerow(row)
+    return line.getvalue()[:-2].encode(errors="surrogateescape") + b"\n"
 
 
 def _stem(name: str) -> str:
