@@ -10,10 +10,10 @@ from matchserve_builder.own import photos as sample
 from matchserve_builder.own.build import build_own
 from matchserve_builder.own.matchers import UsersMatcher
 from matchserve_builder.own.source import Source
-from matchserve_runtime import loading
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
-from matchserve_runtime.padding import Pair
+from matchserve_runtime.model import open_model
+from matchserve_runtime.pipeline import Pipeline, succeeded
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.repository import Role, version_folder
 from support import authors, exports
@@ -71,7 +71,11 @@ def by_columns(*columns):
 
 def opened(folder, file, **options):
     manifest = build_own(folder, matcher=file, engine="onnxruntime", **options)
-    return loading.open_matcher(manifest, version_folder(folder, manifest.name, Role.MATCHER))
+    return Pipeline(open_model(manifest, version_folder(folder, manifest.name, Role.MATCHER), ["matcher"]))
+
+
+def matched(pipeline, first, second, threshold=0):
+    return succeeded(pipeline.match([(first, second, Settings(1, 0, threshold))]).result()[0])
 
 
 def assert_unpadded(matcher, features, counts, threshold=0):
@@ -79,12 +83,12 @@ def assert_unpadded(matcher, features, counts, threshold=0):
     expected, confidence = (
         x[0].numpy() for x in by_rows(*(torch.tensor(s.descriptors.T)[None] for s in (first, second)))
     )
-    (found,) = matcher.match([Pair(first, second, threshold)])
-    np.testing.assert_array_equal(found["matches0"][0], np.where(confidence > threshold, expected, -1))
-    np.testing.assert_allclose(found["matching_scores0"][0], confidence, atol=1e-4)
-    (matched,) = np.nonzero(found["matches0"][0] >= 0)
-    assert found["matches1"][0][found["matches0"][0][matched]].tolist() == matched.tolist()
-    assert len(matched) > 20
+    found, other = matched(matcher, first, second, threshold)
+    np.testing.assert_array_equal(found.matches, np.where(confidence > threshold, expected, -1))
+    np.testing.assert_allclose(found.matching_scores, confidence, atol=1e-4)
+    (linked,) = np.nonzero(found.matches >= 0)
+    assert other.matches[found.matches[linked]].tolist() == linked.tolist()
+    assert len(linked) > 20
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_layouts_are_worked_out_and_run_at_true_counts(tmp_path, sift, call, nam
 def test_a_fixed_count_without_masks_refuses_others_and_says_why(tmp_path, sift):
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", by_rows, ["desc0", "desc1"], ["m0", "s0"], 200))
     with pytest.raises(BadInput, match=r"exactly 200\. It has no masks"):
-        matcher.match([Pair(sift[0][:200], sift[1][:199], 0)])
+        matched(matcher, sift[0][:200], sift[1][:199])
     assert_unpadded(matcher, sift, (200, 200))
 
 
@@ -114,7 +118,7 @@ def test_a_fixed_count_with_masks_is_padded(tmp_path, sift):
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", masked, names, ["matches0", "scores0"], 280))
     assert_unpadded(matcher, sift, (280, 131))
     with pytest.raises(BadInput, match="this matcher holds 280"):
-        matcher.match([Pair(sift[0][:281], sift[1][:5], 0)])
+        matched(matcher, sift[0][:281], sift[1][:5])
 
 
 def test_what_is_ambiguous_is_asked_for(tmp_path, sift):
@@ -134,8 +138,7 @@ def test_distances_and_similarities_are_not_taken_for_confidences(tmp_path, sift
 
     names = ["desc0", "desc1"]
     matcher = opened(tmp_path, export_matcher(tmp_path / "m.onnx", with_distances, names, ["matches0", "distances0"]))
-    (found,) = matcher.match([Pair(sift[0], sift[0], 0.5)])
-    assert found["matches0"][0].tolist() == list(range(300))
+    assert matched(matcher, sift[0], sift[0], 0.5)[0].matches.tolist() == list(range(300))
     cosines = export_matcher(tmp_path / "m.onnx", lambda a, b: a @ b.transpose(1, 2), names, ["scores"])
     with pytest.raises(BadInput, match="no log assignment"):
         opened(tmp_path, cosines)
@@ -234,7 +237,7 @@ def test_an_extractor_of_one_size_gets_resized_images(tmp_path):
     assert "it takes only 320x240, so images are resized" in "".join(lines)
     image = np.zeros((480, 960, 3), np.uint8)
     image[100:106, 600:609, 0] = 255
-    (found,) = loading.open_extractor(manifest, version_folder(tmp_path, "e", Role.EXTRACT)).extract(
+    (found,) = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector.extract(
         [(image, SETTINGS)]
     )
     assert found.keypoints[0].tolist() == [604, 102.5]

@@ -20,11 +20,12 @@ import psutil
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Built
 from matchserve_runtime.store.replacement import whole_models
-from matchserve_runtime.store.repository import require_folder
+from matchserve_runtime.store.repository import Role, build_name, require_folder
 from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
 from matchserve_server.launch.servable import servable
+from matchserve_server.launch.triton_options import triton_options, with_absolute_paths
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900
@@ -174,20 +175,32 @@ def running_server(
     only: Sequence[str] | None = None,
     extra_options: Sequence[str] = (),
     on_log: LogListener | None = None,
+    shared_memory: bool = False,
 ) -> Iterator[Server]:
     """Serve a repository, or `only` those of its Triton models, and enter once they are ready.
 
     Without `endpoints` the server is private: gRPC alone, on a free loopback port, and stopped without delay.
+    `shared_memory` lets every caller register files of /dev/shm, as perf_analyzer does.
     """
     require_folder(repository)
     with contextlib.ExitStack() as running:
         # Builds wait meanwhile, or Triton could load some of a model's folders before one and some after.
         with whole_models(repository) as found:
-            models = {name: folder for name, folder in found.items() if only is None or name in only}
+            models = {name: folder for name, folder in found.items() if only is None or name in _with_direct(only)}
             server = running.enter_context(
-                server_of(models, servable(models), repository, endpoints, extra_options, on_log)
+                server_of(models, servable(models), repository, endpoints, extra_options, on_log, None, shared_memory)
             )
         yield server
+
+
+def _with_direct(models: Sequence[str]) -> set[str]:
+    """NAME and NAME_extract only hand their requests on."""
+    builds = [build_name(model) for model in models]
+    return {*models} | {
+        Role.DIRECT.model_name(build)
+        for build, model in zip(builds, models, strict=True)
+        if model in (build, Role.EXTRACT.model_name(build))
+    }
 
 
 @contextlib.contextmanager
@@ -199,6 +212,7 @@ def server_of(
     extra_options: Sequence[str],
     on_log: LogListener | None,
     scratch: Path | None = None,
+    shared_memory: bool = False,
 ) -> Iterator[Server]:
     """Triton gets links to `models`, in the scratch folder. Its messages name `repository` as their place."""
     private = endpoints is None
@@ -211,13 +225,16 @@ def server_of(
             executable = dataclasses.replace(executable, backends=scratch / "backends")
         for name, folder in models.items():
             (scratch / MODELS / name).symlink_to(folder.absolute())
+        given = with_absolute_paths(extra_options)
+        ours = triton_options(endpoints, given, shared_memory=shared_memory)
         # Whatever the extra options say, a private server stays private.
-        options = [*extra_options, *endpoints.options()] if private else [*endpoints.options(), *extra_options]
+        options = [*given, *ours] if private else [*ours, *given]
         options.append(f"--backend-config=python,shm-region-prefix-name={scratch.name}-")
         # Completing configs starts every Python model twice. Ours need none of it, but a user's own might.
         options += ["--disable-auto-complete-config"] * (built.keys() == models.keys())
         process = subprocess.Popen(
             [sys.executable, "-I", supervisor.__file__, str(scratch), *executable.command(scratch / MODELS, options)],
+            cwd=scratch,
             env=os.environ | executable.environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
