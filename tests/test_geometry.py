@@ -21,7 +21,8 @@ KINDS = ["homography", "fundamental"]
 def test_a_known_homography_in_the_files_own_pixels(client, greys):
     truth = np.array([[0.9, 0.15, 10], [-0.1, 0.95, 50], [1e-4, 5e-5, 1]])
     matches = client.match(greys[0], cv2.warpPerspective(greys[0], truth, (741, 500)), "sift", resize=500)
-    geometry = matches.verify("homography")
+    assert matches.verify("homography").threshold == pytest.approx(3 * 741 / 500, rel=0.01)
+    geometry = matches.verify("homography", threshold=3)
     corners = np.array([[(0.0, 0), (740, 0), (740, 499), (0, 499)]])
     assert (
         np.abs(cv2.perspectiveTransform(corners, geometry.matrix) - cv2.perspectiveTransform(corners, truth)).max() < 1

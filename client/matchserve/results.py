@@ -157,7 +157,9 @@ class Matches:
 
     def verify(self, kind: str, *, threshold: float | None = None) -> Geometry:
         """The "homography" or "fundamental" matrix that most matches fit within `threshold` pixels, and which do."""
-        return estimate(kind, self.points0, self.points1, threshold, max(*self.image_size0, *self.image_size1) / 1600)
+        # Where it is not known, that of the default resize.
+        pixel_size = self.pixel_size or max(*self.image_size0, *self.image_size1) / 1600
+        return estimate(kind, self.points0, self.points1, threshold, pixel_size)
 
     def save(self, path: PathLike, geometry: Geometry | None = None) -> None:
         """Write the .npz file that SuperGlue's own script writes, under exactly this name."""

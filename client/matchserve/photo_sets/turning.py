@@ -17,8 +17,6 @@ from matchserve.results import Features, View
 ORIENTATIONS = {1: 8, 2: 3, 3: 6}
 # Which way the x and y of the turned picture run in the stored one.
 AXES = {1: [[0, -1], [1, 0]], 2: [[-1, 0], [0, -1]], 3: [[0, 1], [-1, 0]]}
-# The orientations that mirror the stored x axis, mirror its y axis, and then swap the two.
-MIRRORS_X, MIRRORS_Y, SWAPS_AXES = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)
 
 
 def extract_turned(extract: Callable[[ImageLike], Features], content: bytes, turns: int) -> Features:
@@ -31,11 +29,8 @@ def extract_turned(extract: Callable[[ImageLike], Features], content: bytes, tur
         orientation = Image.Image.getexif(photo).get(ExifTags.Base.Orientation, 1)
         if orientation == ORIENTATIONS[turns]:
             return extract(content)
+        # A TIFF or a HEIC comes out upright, and that picture is the one that its keypoints are in.
         pixels = _decode(photo, content)
-        if photo.format == "TIFF":
-            # Both libraries stand a TIFF upright as they decode it.
-            pixels = pixels.swapaxes(0, 1) if orientation in SWAPS_AXES else pixels
-            pixels = pixels[:: -1 if orientation in MIRRORS_Y else 1, :: -1 if orientation in MIRRORS_X else 1]
     return _turned_back(extract(np.rot90(pixels, turns)), turns, (pixels.shape[1], pixels.shape[0]))
 
 
