@@ -88,7 +88,7 @@ WITH_SUPERPOINT = Preset(
     licence=f"LightGlue's weights are under the Apache-2.0 licence, but SuperPoint's are {superpoint_weights.TERMS}",
     detector="superpoint",
     descriptor_width=superpoint.DESCRIPTOR_WIDTH,
-    defaults=Settings(max_keypoints=1024, keypoint_threshold=0.005, match_threshold=0.1),
+    defaults=Settings(max_keypoints=1024, keypoint_threshold=0.0005, match_threshold=0.1),
     graphs=_superpoint_graphs,
     fused={"extractor": superpoint.fused_superpoint, "matcher": fused_lightglue},
     load_weights=_load_with_superpoint,

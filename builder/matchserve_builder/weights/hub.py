@@ -1,7 +1,9 @@
 """Downloads one file from the Hugging Face hub, or says quickly why it cannot."""
 
+import json
 import logging
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 import huggingface_hub
 
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.errors import Failure
+from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import digest
 
 FILE_NAME = "model.safetensors"
@@ -52,6 +54,21 @@ class HubFile:
                 f"whose SHA-256 is {self.sha256}; {REMEDY}"
             )
         return path
+
+
+def require_architecture(weights: Path, expected: Mapping[str, object]) -> None:
+    """These entries of a snapshot's config.json change what the network computes, and no tensor's shape."""
+    path = weights.with_name("config.json")
+    try:
+        config = dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"cannot read {path} ({error}); download it again") from error
+    for key, value in expected.items():
+        if config.get(key) not in (None, value):
+            raise BadInput(
+                f"{path} sets {key} to {config[key]}, and this preset has {value}; export the model to ONNX, "
+                "and build it with --extractor and --matcher"
+            )
 
 
 def split_detector(stored: Tensors) -> tuple[Tensors, Tensors]:

@@ -43,6 +43,7 @@ def read_lightglue(path: Path, descriptor_width: int) -> Tensors:
 
 def read_snapshot(path: Path, descriptor_width: int) -> tuple[Tensors, Tensors]:
     """The detector's tensors as they are stored, and the matcher's under the authors' names."""
+    hub.require_architecture(path, {"num_attention_heads": WIDTH // HEAD_WIDTH, "hidden_act": "gelu"})
     detector, stored = hub.split_detector(_used(files.read_tensors(path)))
     shapes = _shapes(descriptor_width)
     expected = {

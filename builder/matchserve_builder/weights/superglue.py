@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from matchserve_builder.graphs.superglue import CHANNELS_BY_HEAD, ENCODER_WIDTHS, LAYERS, WIDTH
+from matchserve_builder.graphs.superglue import CHANNELS_BY_HEAD, ENCODER_WIDTHS, HEADS, LAYERS, WIDTH
 from matchserve_builder.weights import files, hub, superpoint
 from matchserve_builder.weights.files import Shapes
 from matchserve_runtime.arrays import Array, Tensors
@@ -45,6 +45,8 @@ def _superglue_shapes() -> Shapes:
 
 
 def _from_hub_layout(path: Path) -> dict[str, Tensors]:
+    layers = ["self", "cross"] * (LAYERS // 2)
+    hub.require_architecture(path, {"num_attention_heads": HEADS, "gnn_layers_types": layers})
     detector, stored = hub.split_detector(files.read_tensors(path))
     shapes = _superglue_shapes()
     # The hub stores one-dimensional convolutions as linear layers.
