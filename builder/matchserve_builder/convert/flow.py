@@ -1,7 +1,7 @@
 """Who makes and who reads each tensor of a graph."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -46,16 +46,36 @@ def label(node: onnx.NodeProto) -> str:
 class Flow:
     """The graph must be in topological order, and must not change afterwards."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.graph = graph
-        self.weights = {tensor.name: tensor for tensor in graph.initializer}
-        self.producer = {name: node for node in graph.node for name in node.output}
+    def __init__(self, graph: onnx.GraphProto, outer: "Flow | None" = None) -> None:
+        """The body of an If, a Loop or a Scan also sees the tensors of the `outer` graph."""
+        self.graph, self.is_body = graph, outer is not None
+        self.weights: dict[str, onnx.TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
+        self.producer: dict[str, onnx.NodeProto] = {name: node for node in graph.node for name in node.output}
+        described = (*graph.input, *graph.value_info, *graph.output)
+        self._types: dict[str, onnx.TypeProto] = {tensor.name: tensor.type for tensor in described}
         self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in graph.node:
             for name in inputs_of(node):
                 self.consumers[name].append(node)
+        given = [tensor.name for tensor in graph.input]
+        if outer:
+            self.weights, self.producer = outer.weights | self.weights, outer.producer | self.producer
+            self._types, given = outer._types | self._types, [*outer.from_values, *given]
         # Every other tensor follows from constants and shapes.
-        self.from_values = self.downstream(tensor.name for tensor in graph.input)
+        self.from_values: set[str] = self.downstream(given)
+
+    def nested(self) -> Iterator["Flow"]:
+        """This graph's flow, and that of every body within it."""
+        yield self
+        for node in self.graph.node:
+            for body in subgraphs(node):
+                yield from Flow(body, self).nested()
+
+    def shape(self, name: str, unknown: Sequence[None] = ()) -> Sequence[int | None]:
+        """As far as the graph states it, with None for a length that varies."""
+        if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
+            return unknown
+        return [axis.dim_value or None for axis in self._types[name].tensor_type.shape.dim]
 
     def downstream(self, names: Iterable[str]) -> set[str]:
         """These tensors, and those that their values reach."""

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from matchserve_builder.convert import repairs
+from matchserve_builder.convert import reductions, repairs
 from matchserve_builder.convert.flow import all_nodes, with_outputs
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import spec_of
@@ -25,7 +25,9 @@ SMALLEST, USUAL, LARGEST = range(3)
 
 class Original:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model, self.repairs = repairs.apply(repairs.FOR_VALIDITY, model)
+        valid, notes = repairs.apply(repairs.FOR_VALIDITY, model)
+        self.model, restored = reductions.restore(valid)
+        self.repairs = notes + restored
         self.inputs = [spec_of(tensor) for tensor in model.graph.input]
         self._sessions: dict[tuple[str, ...], Session] = {}
 

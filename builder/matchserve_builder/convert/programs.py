@@ -4,13 +4,14 @@ import contextlib
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import onnx
 
 from matchserve_builder.convert import repairs, scatters
 from matchserve_builder.convert.cutting import Piece, compute_constants, cut
-from matchserve_builder.convert.flow import label, with_graph, with_outputs
+from matchserve_builder.convert.flow import all_nodes, label, with_graph, with_outputs
 from matchserve_builder.convert.original import LARGEST, SMALLEST, Original, open_session
 from matchserve_builder.convert.profiles import Profile, has_end, range_of
 from matchserve_builder.convert.reading import spec_of
@@ -68,10 +69,12 @@ def build_program(
     original: Original, model: onnx.ModelProto, profile: Profile, samples: Sequence[Sample], target: Target, stem: str
 ) -> BuiltProgram:
     """`model` is the repaired one, and each sample holds all of its outputs. Files are named after `stem`."""
-    inputs = [sample.inputs for sample in samples]
+    trials = scatters.Trials(profile, cache(partial(_with_ends, original, profile, [one.inputs for one in samples])))
+    scatters.require_unambiguous(original.model, trials)
     in_plan = target.takes_plugins
     ours = "our plugin" if in_plan else "our kernel, between plans" if target.engine.builds_plans else "our own"
-    chosen, notes = scatters.choose(model, target.scatternd, inputs, ours)
+    choice = scatters.choose(model, target.scatternd, trials, ours, on_cpu=not target.engine.builds_plans)
+    chosen, notes = choice.ours, choice.notes
     outputs = [_output_spec(tensor, samples) for tensor in model.graph.output]
     model, guards = add_guards(model)
     if guards:
@@ -81,7 +84,7 @@ def build_program(
     pieces = cut(model, () if in_plan else chosen)
     crossing = {name for piece in pieces for name in (piece.inputs if isinstance(piece, Piece) else piece.input)}
     crossing |= {node.input[0] for node in model.graph.node if node.output[0] in chosen}
-    traced = _trace(original, model, sorted(crossing - set(profile.shapes)), profile, inputs)
+    traced = _trace(model, sorted(crossing - set(profile.shapes)), trials)
     types = {spec.name: spec.dtype for spec in (*original.inputs, *outputs)} | dict.fromkeys(guards, "int32")
     types |= {name: one.dtype for name, one in traced.items()}
     if target.engine.builds_plans:
@@ -106,7 +109,8 @@ def build_program(
             files[file] = parsed.build(
                 file, {name: shapes[name] for name in piece.inputs}, own_values, target.precision
             )
-        stages.append(Stage(piece.inputs, piece.outputs, file, digest(files[file])))
+        serial = any(node.output[0] in choice.racing for node in all_nodes(onnx.GraphProto(node=piece.nodes)))
+        stages.append(Stage(piece.inputs, piece.outputs, file, digest(files[file]), serial=serial))
 
     specs = [_input_spec(spec, profile.shapes[spec.name]) for spec in original.inputs]
     return BuiltProgram(
@@ -121,20 +125,22 @@ class _Traced:
     values: Range | None
 
 
-def _trace(
-    original: Original, model: onnx.ModelProto, names: list[str], profile: Profile, samples: list[Tensors]
-) -> dict[str, _Traced]:
-    """What tensors inside the model look like, on the samples and at both ends of the profile."""
-    if not names:
-        return {}
+def _with_ends(original: Original, profile: Profile, samples: list[Tensors]) -> list[Tensors]:
     inputs = list(samples)
     for end in SMALLEST, LARGEST:
         if not has_end(profile, end, samples):
             with contextlib.suppress(BadInput):
                 inputs.append(original.random_sample(profile, end, samples).inputs)
+    return inputs
+
+
+def _trace(model: onnx.ModelProto, names: list[str], trials: scatters.Trials) -> dict[str, _Traced]:
+    """What tensors inside the model look like, on the samples and at both ends of the profile."""
+    if not names:
+        return {}
     session = open_session(with_outputs(model, names))
     seen: dict[str, list[tuple[str, list[int], list[int] | None]]] = {name: [] for name in names}
-    for found in map(session.run, inputs):
+    for found in map(session.run, trials.inputs()):
         for name, array in found.items():
             if not isinstance(array, np.ndarray):
                 raise BadInput(f"the sequence {name!r} would cross a cut at a scatter; export it as one tensor")

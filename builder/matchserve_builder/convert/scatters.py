@@ -1,18 +1,43 @@
 """Decides which scatter nodes the engine's own layer gets exactly right, and which need our kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import onnx
 
-from matchserve_builder.convert.flow import Flow, all_nodes, attributes_of, label, subgraphs, with_outputs
+from matchserve_builder.convert import distinct, reductions
+from matchserve_builder.convert.distinct import Verdict
+from matchserve_builder.convert.flow import Flow, attributes_of, inputs_of, label, with_outputs
 from matchserve_builder.convert.original import open_session
+from matchserve_builder.convert.profiles import Profile
 from matchserve_plugins.operators import OPERATORS
-from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.manifest import ONNX_RUNTIME
 
 MODES = ("auto", "plugin", "native")
+# The values of some operand of these can decide the shape of their output, whichever it is or from the second on.
+SHAPED_BY_ANY = ("Compress", "ConstantOfShape", "If", "Loop", "NonMaxSuppression", "NonZero", "Range", "Unique")
+SHAPED_BY_LATER = ("Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK")
+
+
+@dataclass
+class Choice:
+    """Nodes are named by their outputs."""
+
+    # Those that go to our kernels.
+    ours: set[str] = field(default_factory=set)
+    # Those that stay native, though an index may repeat.
+    racing: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trials:
+    profile: Profile
+    # Samples that take in both ends of the profile. They can be slow to make.
+    inputs: Callable[[], Sequence[Tensors]]
 
 
 def fields_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -24,61 +49,59 @@ def fields_of(node: onnx.NodeProto) -> dict[str, Any]:
     }
 
 
-def choose(model: onnx.ModelProto, mode: str, samples: Sequence[Tensors], ours: str) -> tuple[set[str], list[str]]:
-    """The outputs of the nodes that go to our kernels, which are called `ours`, and a line on every choice."""
-    flow = Flow(model.graph)
-    nodes = [node for node in model.graph.node if node.op_type in OPERATORS]
-    repeating = _repeat_indices(model, [node for node in nodes if node.input[1] not in flow.from_values], samples)
-    chosen, notes = set(), []
-    for node in nodes:
-        reduction, source = fields_of(node)["reduction"], flow.producer.get(node.input[1])
-        if reduction != "none":
-            exact, why = False, f"it reduces with {reduction}"
-        elif node.input[1] not in flow.from_values:
-            exact = node.name not in repeating
-            why = "its indices follow from shapes and do not repeat" if exact else "its indices repeat"
-        else:
-            exact = source is not None and _ranks_along_axis(source, node)
-            why = "its indices come from a TopK" if exact else "its indices may repeat"
-
-        if mode == "native" and reduction != "none":
-            raise BadInput(f"{label(node)} reduces with {reduction}, which needs the plugin; drop --scatternd native")
-        if mode == "plugin" or (mode == "auto" and not exact):
-            chosen.add(node.output[0])
-            notes.append(f"{label(node)}: {ours}, " + ("as asked" if mode == "plugin" else f"because {why}"))
-        elif exact:
-            notes.append(f"{label(node)}: native, because {why}")
-        else:
-            notes.append(f"{label(node)}: native, as asked, though {why} and then the result is undefined")
-    inner = [one for node in model.graph.node for graph in subgraphs(node) for one in all_nodes(graph)]
-    warning = "native, because it is inside an If or a Loop; repeated indices give an undefined result"
-    return chosen, notes + [f"{label(node)}: {warning}" for node in inner if node.op_type in OPERATORS]
+def require_unambiguous(model: onnx.ModelProto, trials: Trials) -> None:
+    """For the model before constants are folded, which can take a scatter with them."""
+    for flow, node in reductions.possible_sums(model):
+        if not _verdict(model, flow, node, trials).is_distinct:
+            raise reductions.refusal_of_sum(node)
 
 
-def _ranks_along_axis(source: onnx.NodeProto, node: onnx.NodeProto) -> bool:
-    same_axis = attributes_of(source).get("axis", -1) == fields_of(node)["axis"]
-    return bool(source.op_type == "TopK" and node.op_type == "ScatterElements" and same_axis)
+def choose(model: onnx.ModelProto, mode: str, trials: Trials, ours: str, *, on_cpu: bool) -> Choice:
+    """The notes call our kernels `ours`."""
+    choice = Choice()
+    for flow in Flow(model.graph).nested():
+        for node in (node for node in flow.graph.node if node.op_type in OPERATORS):
+            verdict, reduction = _verdict(model, flow, node, trials), fields_of(node)["reduction"]
+            if mode == "native" and reduction != "none":
+                raise BadInput(
+                    f"{label(node)} reduces with {reduction}, which needs the plugin; drop --scatternd native"
+                )
+            if not flow.is_body and (mode == "plugin" or (mode == "auto" and not verdict.is_distinct)):
+                choice.ours.add(node.output[0])
+                how = f"{ours}, " + ("as asked" if mode == "plugin" else f"because {verdict.reason}")
+            elif verdict.is_distinct:
+                how = f"native, because {verdict.reason}"
+            elif on_cpu:
+                choice.racing.add(node.output[0])
+                how = f"native, in a graph that runs on one thread because {verdict.reason}"
+            elif mode == "native":
+                how = f"native, as asked, though {verdict.reason} and then the result is undefined"
+            else:
+                raise BadInput(
+                    f"{label(node)} needs our kernel because {verdict.reason}, and that cannot run inside an If, a "
+                    f"Loop or a Scan; move the scatter out of it, or use --engine {ONNX_RUNTIME}"
+                )
+            choice.notes.append(f"{label(node)}: {how}")
+    return choice
 
 
-def _repeat_indices(model: onnx.ModelProto, nodes: list[onnx.NodeProto], samples: Sequence[Tensors]) -> set[str]:
-    if not nodes:
-        return set()
-    session = open_session(with_outputs(model, [name for node in nodes for name in node.input[:2]]))
-    return {
-        node.name
-        for found in map(session.run, samples)
-        for node in nodes
-        if _repeats(node, found[node.input[0]].shape, found[node.input[1]])
-    }
+def _verdict(model: onnx.ModelProto, flow: Flow, node: onnx.NodeProto, trials: Trials) -> Verdict:
+    if (reduction := fields_of(node)["reduction"]) != "none":
+        return Verdict(False, f"it reduces with {reduction}")
+    verdict, (data, indices, _) = distinct.from_structure(flow, node), node.input
+    if verdict.is_distinct or flow.is_body or indices in flow.from_values:
+        return verdict
+    session = open_session(with_outputs(model, [data, indices]))
+    operands = [(found[data].shape, found[indices]) for found in map(session.run, trials.inputs())]
+    return distinct.from_trials(node, operands, is_constant=_is_constant(flow, indices, trials.profile))
 
 
-def _repeats(node: onnx.NodeProto, shape: tuple[int, ...], indices: Array) -> bool:
-    if indices.size == 0:
-        return False
-    if node.op_type == "ScatterND":
-        rows = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), shape[: indices.shape[-1]], "wrap")
-        ordered, axis = np.sort(rows, axis=None), 0
-    else:
-        axis = fields_of(node)["axis"]
-        ordered = np.sort(indices % shape[axis], axis=axis)
-    return not np.diff(ordered, axis=axis).all()
+def _is_constant(flow: Flow, name: str, profile: Profile) -> bool:
+    """For a tensor that follows from shapes: whether none of those can change."""
+    varying = {tensor for tensor, (low, _, high) in profile.shapes.items() if low != high}
+    for node in flow.needed_for([name]):
+        operands = inputs_of(node)
+        deciding = operands if node.op_type in SHAPED_BY_ANY else operands[1:] * (node.op_type in SHAPED_BY_LATER)
+        if varying.intersection(operands) or flow.from_values.intersection(deciding):
+            return False
+    return True

@@ -16,7 +16,11 @@ REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.
 class CpuStages:
     def __init__(self, program: Program, files: Mapping[str, bytes]) -> None:
         self._stages = program.stages
-        self._sessions = {file: Session(files[file]) for file in program.files}
+        self._sessions = {
+            stage.file: Session(files[stage.file], threads=1 if stage.serial else None)
+            for stage in program.stages
+            if stage.file
+        }
 
     def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         tensors = dict(inputs)

@@ -24,6 +24,8 @@ class Stage:
     sha256: str = ""
     # A scatter's operator, reduction and axis.
     scatter: dict[str, Any] = field(default_factory=dict)
+    # Whether the graph keeps a scatter on which ONNX Runtime's threads could race.
+    serial: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 Each guarded node gets indices that are safe and not negative, and the graph gets an output that counts the bad ones.
 """
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 import onnx
 from onnx import helper
 
-from matchserve_builder.convert.flow import Flow, attributes_of, label
+from matchserve_builder.convert.flow import Flow, attributes_of, label, subgraphs
 
 BY_AXIS = ("Gather", "GatherElements", "ScatterElements")
 BY_TUPLE = ("GatherND", "ScatterND")
@@ -16,26 +19,68 @@ PREFIX = "matchserve_guard"
 
 def add_guards(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     """A guarded copy, and the node that each new output watches."""
-    flow, nodes, guards = Flow(model.graph), [], dict[str, str]()
     guarded = onnx.ModelProto()
     guarded.CopyFrom(model)
-    for node in guarded.graph.node:
+    guards = _guard_graph(Flow(guarded.graph), (f"{PREFIX}_{number}" for number in itertools.count()))
+    guarded.graph.output.extend(map(_count, guards))
+    return guarded, guards
+
+
+def _guard_graph(flow: Flow, names: Iterator[str]) -> dict[str, str]:
+    nodes, guards = [], dict[str, str]()
+    for node in flow.graph.node:
         # Indices that follow from shapes alone are tried by the check, at both ends of the profile.
         if node.op_type in BY_AXIS + BY_TUPLE and node.input[1] in flow.from_values and not _are_its_own(node, flow):
-            name = f"{PREFIX}_{len(guards)}"
+            name = next(names)
             nodes += _guard(node, name)
             node.input[1], guards[name] = f"{name}/safe", label(node)
-            guarded.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT32, [1]))
+        for body in subgraphs(node):
+            for inner, watched in _guard_graph(Flow(body, flow), names).items():
+                name = next(names)
+                nodes += (_out_of_branch if node.op_type == "If" else _out_of_loop)(node, body, inner, name)
+                guards[name] = watched
         nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
-    del guarded.graph.node[:]
-    guarded.graph.node.extend(nodes)
-    return guarded, guards
+    del flow.graph.node[:]
+    flow.graph.node.extend(nodes)
+    return guards
+
+
+def _out_of_branch(node: onnx.NodeProto, body: onnx.GraphProto, inner: str, name: str) -> list[onnx.NodeProto]:
+    (other,) = (branch for branch in subgraphs(node) if all(inner not in one.output for one in branch.node))
+    other.node.append(_zero(f"{name}/none"))
+    other.output.append(_count(f"{name}/none"))
+    body.output.append(_count(inner))
+    node.output.append(name)
+    return []
+
+
+def _out_of_loop(node: onnx.NodeProto, body: onnx.GraphProto, inner: str, name: str) -> list[onnx.NodeProto]:
+    """The count becomes the first value that the loop carries. Returns the nodes that must come before the loop."""
+    # A Loop's inputs start with its trip count and condition, and its body's outputs with the condition.
+    inputs, outputs = (2, 1) if node.op_type == "Loop" else (0, 0)
+    node.input.extend([""] * (inputs - len(node.input)))
+    node.input.insert(inputs, f"{name}/none")
+    body.input.insert(inputs, _count(f"{name}/before"))
+    body.node.append(helper.make_node("Add", [f"{name}/before", inner], [f"{name}/after"], f"{name}/after"))
+    body.output.insert(outputs, _count(f"{name}/after"))
+    node.output.insert(0, name)
+    return [_zero(f"{name}/none")]
+
+
+def _count(name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.INT32, [1])
+
+
+def _zero(name: str) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], name, value=onnx.numpy_helper.from_array(np.zeros(1, np.int32)))
 
 
 def _are_its_own(node: onnx.NodeProto, flow: Flow) -> bool:
     """Whether the indices came from ranking the same tensor along the same axis."""
     source = flow.producer.get(node.input[1])
-    if source is None or source.op_type != "TopK" or source.input[0] != node.input[0] or node.op_type in BY_TUPLE:
+    if source is None or source.op_type != "TopK" or node.op_type in BY_TUPLE:
+        return False
+    if (source.input[0], source.output[1]) != tuple(node.input[:2]):
         return False
     return bool(attributes_of(source).get("axis", -1) == attributes_of(node).get("axis", 0))
 
