@@ -111,7 +111,10 @@ def test_a_build_mends_a_model(sift_repository, lost):
 
 def test_other_weights_are_built_again(small_check, repository, weights, tmp_path):
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
-    manifest = build("superglue-indoor", tmp_path, name=MODEL, weights=weights, engine="onnxruntime", precision="fp16")
+    options = {"name": MODEL, "weights": weights, "engine": "onnxruntime", "precision": "fp16"}
+    with pytest.raises(BadInput, match=r"from another source .* --overwrite"):
+        build("superglue-indoor", tmp_path, **options)
+    manifest = build("superglue-indoor", tmp_path, overwrite=True, **options)
     assert Manifest.read(version_folder(tmp_path, MODEL)) == manifest
     assert (manifest.precision, manifest.sources) == ("fp16", PRESETS["superglue-indoor"].published)
     flags = f"--weights {weights} --name {MODEL} --engine onnxruntime --precision fp16"
@@ -151,8 +154,35 @@ def test_a_network_that_fails_the_check_is_not_installed(
     monkeypatch.setitem(presets.PRESETS, MODEL, dataclasses.replace(PRESETS[MODEL], graphs=faulty_in_fp16))
     before = snapshot(sift_repository)
     with pytest.raises(Failure, match=rf"failed its check \({case}\)"):
-        build(MODEL, sift_repository, name="sift", weights=weights, engine="onnxruntime", precision="fp16")
+        build(
+            MODEL, sift_repository, name="sift", weights=weights, engine="onnxruntime", precision="fp16", overwrite=True
+        )
     assert snapshot(sift_repository) == before
+
+
+def test_a_graph_that_is_compared_with_itself_is_not_called_checked(small_check, weights, tmp_path, monkeypatch):
+    best_points, lines = superpoint._best_points, []
+
+    def moved(*arguments):
+        points, scores = best_points(*arguments)
+        return points + 7, scores
+
+    monkeypatch.setattr(superpoint, "_best_points", moved)
+    manifest = build(MODEL, tmp_path, weights=weights, engine="onnxruntime", report=lines.append)
+    assert "extractor, unpadded not checked; extractor, padded not checked; matcher, unpadded not checked" in lines[-2]
+    assert manifest.check == {"matcher, padded": 1}
+
+
+def test_lightglue_has_its_authors_keypoint_threshold():
+    assert PRESETS["lightglue-superpoint"].defaults.keypoint_threshold == 0.0005
+
+
+@pytest.mark.parametrize("preset", [MODEL, "lightglue-superpoint"])
+def test_a_snapshot_of_another_architecture_is_refused(tmp_path, preset):
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "config.json").write_text('{"num_attention_heads": 8}')
+    with pytest.raises(BadInput, match="sets num_attention_heads to 8, and this preset has 4"):
+        build(preset, tmp_path / "models", weights=tmp_path)
 
 
 def test_a_new_family_needs_only_a_preset(monkeypatch, tmp_path, small):

@@ -244,7 +244,7 @@ def test_only_a_change_or_damage_converts_again(converted, tmp_path):
 
 def test_a_conversion_never_replaces_a_matching_model(tmp_path, sift_repository):
     before = snapshot(sift_repository)
-    with pytest.raises(BadInput, match="has a sift from `matchserve build`; choose another --name"):
+    with pytest.raises(BadInput, match=r"has a sift from another source \(matchserve build sift\); choose another"):
         convert(saved(tmp_path / "sift.onnx", PRODUCT, w=WEIGHTS), sift_repository, **CPU)
     assert snapshot(sift_repository) == before
     assert (

@@ -129,6 +129,6 @@ def test_a_name_taken_while_a_build_ran_stays_with_its_first_owner(tmp_path):
         if line.startswith("Checking"):
             convert(file, repository, engine="onnxruntime")
 
-    with pytest.raises(BadInput, match="has a sift from `matchserve convert`"):
+    with pytest.raises(BadInput, match=r"has a sift from another source \(matchserve convert"):
         build("sift", repository, engine="onnxruntime", report=convert_meanwhile)
     assert [folder.name for folder in repository.iterdir()] == ["sift"]

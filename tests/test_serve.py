@@ -210,7 +210,7 @@ def test_a_damaged_network_is_refused_with_the_command_that_mends_it(one_model):
 
 def test_what_triton_itself_refuses_gets_that_command_too(one_model):
     (one_model / "sift/config.pbtxt").write_text("max_batch_size: many")
-    message = r"cannot load sift \(.*config.pbtxt\); rebuild it with `matchserve build sift .* --force`"
+    message = r"cannot load sift \(.*config.pbtxt\); rebuild it with `matchserve build sift .* --overwrite`"
     with pytest.raises(Failure, match=message), running_server(one_model):
         pass
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from matchserve_builder import layout, stock
+from matchserve_builder.claims import claim_for
 from matchserve_builder.configs import config_text
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import build_plan
 from matchserve_runtime import check, loading
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.files import digest, require_writable
-from matchserve_runtime.store.manifest import Manifest
+from matchserve_runtime.files import digest
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 from matchserve_runtime.store.repository import roles_of
 
 Report = Callable[[str], object]
@@ -35,6 +36,7 @@ def assemble(
     engine: Engine,
     *,
     force: bool,
+    overwrite: bool,
     report: Report,
 ) -> Manifest:
     """`graphs` holds ONNX graphs by role, and by name the finished files of kernels' weights and users' programs.
@@ -46,12 +48,12 @@ def assemble(
     described = dataclasses.replace(manifest, weights=None).to_json()
     described += "".join(config_text(manifest, role) for role in roles_of(manifest))
     manifest = dataclasses.replace(manifest, fingerprint=digest(described.encode()))
-    installed = None if force else layout.installed_manifest(repository, name)
+    installed = None if force or overwrite else layout.installed_manifest(repository, name)
     if installed and installed.fingerprint == manifest.fingerprint:
         report(f"{name} in {repository} is up to date")
         return installed
 
-    require_writable(repository, "--repository")
+    claim_for(manifest, repository, overwrite).require_allowed()
     reference = compute_reference()
     with tempfile.TemporaryDirectory(prefix="matchserve-build-") as temporary:
         built = Path(temporary)
@@ -61,7 +63,7 @@ def assemble(
             manifest = _checked(manifest, built, reference, report)
         else:
             report(UNCHECKED)
-        layout.install(manifest, built, repository)
+        layout.install(manifest, built, repository, overwrite=overwrite, report=report)
     models = f"{name}, {name}_extract and {name}_features" if manifest.detector else f"{name}_features"
     report(f"Installed {models} in {repository} ({manifest.computed_by})")
     return manifest
@@ -95,5 +97,14 @@ def _checked(manifest: Manifest, folder: Path, reference: check.Reference, repor
     if "extractor" in manifest.networks:
         shares |= check.check_extractor(manifest, loading.open_extractor(manifest, folder), reference)
     shares |= check.check_matcher(manifest, loading.open_matcher(manifest, folder), reference)
-    report("Agreement: " + "; ".join(f"{case} {share:.1%}" for case, share in shares.items()))
+    said = {case: "not checked" if _is_reference(manifest, case) else f"{share:.1%}" for case, share in shares.items()}
+    report("Agreement: " + "; ".join(f"{case} {words}" for case, words in said.items()))
+    shares = {case: share for case, share in shares.items() if not _is_reference(manifest, case)}
     return dataclasses.replace(manifest, check=shares)
+
+
+def _is_reference(manifest: Manifest, case: str) -> bool:
+    """Whether a case compares one of our graphs with itself. On a CPU only a matcher is ever padded."""
+    role = case.partition(",")[0]
+    same_graph = (manifest.engine, manifest.precision) == (ONNX_RUNTIME, "fp32") and not manifest.networks[role].parts
+    return same_graph and case != "matcher, padded"

@@ -26,6 +26,7 @@ def build(
     no_kernels: bool = False,
     low_memory: bool = False,
     force: bool = False,
+    overwrite: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
     recipe, name = find_preset(preset), preset if name is None else name
@@ -72,6 +73,7 @@ def build(
         repository,
         chosen,
         force=force,
+        overwrite=overwrite,
         report=report,
     )
 

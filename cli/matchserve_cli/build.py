@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 
 from matchserve_cli import own_models
-from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, user_path
+from matchserve_cli.common import DEFAULT_PRESET, add_overwrite_option, add_repository_option, user_path
 
 # The options that presets and a user's own files have in common.
-CHOICES = ("engine", "precision", "backend", "no_kernels", "low_memory", "force")
+CHOICES = ("engine", "precision", "backend", "no_kernels", "low_memory", "force", "overwrite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--low-memory", action="store_true", help="run one instance of each part, so that SuperGlue fits a 4 GB GPU"
     )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
+    add_overwrite_option(parser)
     own_models.add_arguments(parser)
 
 

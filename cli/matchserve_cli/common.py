@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.repository import model_names
 
 DEFAULT_PRESET = "sift"
 DEFAULT_REPOSITORY = Path("model_repository")
@@ -46,9 +47,26 @@ def add_repository_option(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="as --force, and replace edited files (after a backup) or a model from another source",
+    )
+
+
 def build_default_model(repository: Path) -> None:
     from matchserve_builder.build import build
+    from matchserve_builder.claims import is_taken
 
+    # Another command may just have built it.
+    if DEFAULT_PRESET in model_names(repository):
+        return
+    if is_taken(repository, DEFAULT_PRESET):
+        raise BadInput(
+            f"{repository} has a {DEFAULT_PRESET} that is incomplete or matches no images, and only a build replaces "
+            f"a model; run `matchserve build {DEFAULT_PRESET}`"
+        )
     say(f"{repository} has no {DEFAULT_PRESET} yet, so building it: it needs no download")
     build(DEFAULT_PRESET, repository, report=say)
     say("For SuperGlue's matches, run `matchserve build superglue-outdoor`, then match with --model superglue-outdoor")

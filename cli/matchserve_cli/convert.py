@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from matchserve_cli.common import add_repository_option, user_path
+from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
 from matchserve_cli.own_models import add_engine_options
 
 
@@ -36,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a sample to check on, and to take shapes from; may be repeated (default: random inputs)",
     )
     parser.add_argument(
+        "--keep-inputs", action="store_true", help="store --inputs in the repository, for the check at each load"
+    )
+    parser.add_argument(
         "--scatternd",
         choices=["auto", "plugin", "native"],
         default="auto",
@@ -43,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tolerance", type=float, help="the relative error allowed (default: 0.001, or 0.02 in fp16)")
     parser.add_argument("--force", action="store_true", help="convert even if nothing has changed")
+    add_overwrite_option(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -58,8 +62,10 @@ def run(options: argparse.Namespace) -> None:
         shapes=options.shape,
         values=options.values,
         inputs=options.inputs,
+        keep_inputs=options.keep_inputs,
         scatternd=options.scatternd,
         tolerance=options.tolerance,
         force=options.force,
+        overwrite=options.overwrite,
         report=partial(print, flush=True),
     )

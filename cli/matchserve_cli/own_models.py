@@ -68,7 +68,7 @@ def build_for_match(options: argparse.Namespace) -> str | None:
         raise BadInput("a running server cannot be given files; `matchserve build` them there, or leave out --url")
     if options.extractor is None:
         raise BadInput("a matcher alone takes features, not images; give --extractor too")
-    return _build(options, options.model, say)
+    return _build(options, options.model, say, replace=False)
 
 
 def _build(options: argparse.Namespace, name: str | None, report: Callable[[str], object], **choices: Any) -> str:

@@ -3,33 +3,35 @@
 import dataclasses
 import importlib.metadata
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from matchserve_builder import layout, stock
+from matchserve_builder import layout, ownership, stock
 from matchserve_builder.assemble import UNCHECKED, Report
-from matchserve_builder.convert import scatters, stock_plan
+from matchserve_builder.claims import Claim
+from matchserve_builder.convert import scatters, stock_plan, stored_samples
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
-from matchserve_builder.convert.profiles import Profile, find_profile, has_end, read_inputs
+from matchserve_builder.convert.profiles import Profile, find_profile, has_end
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.convert.reading import read_onnx
+from matchserve_builder.convert.sample_files import read_inputs
 from matchserve_builder.convert.triton_config import config_files
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.files import digest
 from matchserve_runtime.store import conversion, samples
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, read_intact
-from matchserve_runtime.store.repository import VERSION, require_folder, version_folder
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Manifest, read_intact
+from matchserve_runtime.store.program import Program
+from matchserve_runtime.store.repository import VERSION, require_folder
 from matchserve_runtime.store.samples import Sample, errors_on
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
-# The server repeats the check at every load, on the first sample and on the others up to this size.
-STORED_SAMPLE_BYTES = 32 << 20
 
 
 def convert(
@@ -43,9 +45,11 @@ def convert(
     shapes: Sequence[str] = (),
     values: Sequence[str] = (),
     inputs: Sequence[Path] = (),
+    keep_inputs: bool = False,
     scatternd: str = "auto",
     tolerance: float | None = None,
     force: bool = False,
+    overwrite: bool = False,
     report: Report = lambda _: None,
 ) -> Conversion:
     """The repository changes only once everything else has succeeded."""
@@ -54,10 +58,13 @@ def convert(
             raise BadInput(f"{flag} is {given!r}; choose from {', '.join(choices)}")
     if tolerance is not None and not 0 <= tolerance < 1:
         raise BadInput(f"--tolerance is {tolerance}; give a relative error from 0 to under 1")
+    if keep_inputs and not inputs:
+        raise BadInput("--keep-inputs stores the samples of --inputs; give some, or leave it out")
     model, notes = read_onnx(file)
+    source = digest(model.SerializeToString())
     name = layout.name_from(file) if name is None else name
     require_folder(repository)
-    layout.require_usable_name(repository, name, converted=True)
+    layout.require_usable_name(repository, name)
     given_inputs = [read_inputs(path, model) for path in inputs]
     profile = find_profile(model, shapes, values, given_inputs)
     target = Target(stock.engine_for(backend, engine), precision, scatternd)
@@ -67,27 +74,33 @@ def convert(
         "name": [name],
         "shape": shapes,
         "values": values,
-        "inputs": [path.absolute() for path in inputs],
+        "inputs": [path.absolute() for path in inputs if keep_inputs],
     }
     flags |= {"scatternd": [scatternd] * (scatternd != "auto")}
     flags |= {"tolerance": [] if tolerance is None else [tolerance]}
     arguments = [str(file.absolute()), *(f"--{flag}={value}" for flag, given in flags.items() for value in given)]
-    fingerprint = _fingerprint(model, given_inputs, [*arguments, precision, backend], target)
-    installed = None if force else _installed(repository, name)
+    arguments += ["--keep-inputs"] * keep_inputs
+    fingerprint = _fingerprint(source, given_inputs, [*arguments, precision, backend], target)
+    installed = None if force or overwrite else _installed(repository, name)
     if installed and installed.fingerprint == fingerprint:
         report(f"{name} in {repository} is up to date")
         return installed
-    require_writable(repository, "--repository")
-
     original = Original(_with_ranks(model, profile))
+    claim = Claim(repository, name, partial(_has_same_source, file, source, original), overwrite)
+    claim.require_allowed()
+
     repaired, repairs = repair_for(original, target)
-    tried = _samples(original, profile, given_inputs, promised=bool(shapes))
+    try:
+        tried = _samples(original, profile, given_inputs, promised=bool(shapes))
+    except MemoryError as error:
+        raise BadInput(f"the largest shapes do not fit in memory ({error}); lower --shape") from error
     built = build_program(original, repaired, profile, tried, target, "model")
     notes += repairs + built.notes
     report("Changed:" + "".join(f"\n  {note}" for note in notes) if notes else "Changed: nothing")
     report("Takes: " + "; ".join(_described(*item) for item in profile.shapes.items()))
-    if not given_inputs and (flat := [name for name in tried[0].outputs if _is_flat(name, tried)]):
-        report(f"The samples give one value throughout {', '.join(flat)}, which checks little; give real --inputs")
+    private = bool(inputs) and not keep_inputs
+    if private:
+        arguments = _with_ranges(arguments, built.program)
     result = Conversion(
         name=name,
         arguments=arguments,
@@ -101,15 +114,26 @@ def convert(
         check=None,
         fingerprint=fingerprint,
         backend=stock_plan.place(built.program, backend, report),
+        source=source,
+        by_channel=True,
     )
+    runner = None
     if target.engine.runs_here:
-        errors = _check(result, built.files, original, repaired, profile, tried, target)
-        worst = "; ".join(f"{output} {error:.2g}" for output, error in errors.items())
+        runner = ProgramRunner(result, result.program, built.files)
+        errors = _check(result, runner, original, repaired, profile, tried, target)
+        flat = [output for output in errors if _is_flat(output, tried)]
+        errors = {output: error for output, error in errors.items() if output not in flat}
+        said = [f"{output} {error:.2g}" for output, error in errors.items()]
+        said += [f"{output} not checked, since each sample gives one value throughout it" for output in flat]
+        worst = "; ".join(said)
         report(f"Error against ONNX Runtime on {len(tried)} samples, with {result.tolerance:g} allowed: {worst}")
         result = dataclasses.replace(result, check=errors)
     else:
         report(UNCHECKED)
-    _install(result, built.files, tried, repository)
+    stored = stored_samples.made_up(original, result, runner) if private else tried
+    if private:
+        report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
+    claim.replace(partial(_write, result, built.files, stored_samples.within_size(stored)), report)
     report(f"Installed {name} in {repository} ({result.computed_by})")
     return result
 
@@ -119,26 +143,44 @@ def _described(name: str, limits: list[list[int]]) -> str:
     return f"{name} {low}" if low == high else f"{name} {low} to {high}"
 
 
-def _fingerprint(model: onnx.ModelProto, inputs: list[Tensors], arguments: list[str], target: Target) -> str:
+def _fingerprint(source: str, inputs: list[Tensors], arguments: list[str], target: Target) -> str:
     engine = dataclasses.replace(target.engine, reason="")
-    contents = [model.SerializeToString(), *(array.tobytes() for sample in inputs for array in sample.values())]
-    return digest(
-        repr((importlib.metadata.version("matchserve"), engine, arguments, [*map(digest, contents)])).encode()
-    )
+    contents = [(array.shape, digest(array.tobytes())) for sample in inputs for array in sample.values()]
+    return digest(repr((importlib.metadata.version("matchserve"), engine, arguments, source, contents)).encode())
+
+
+def _with_ranges(arguments: list[str], program: Program) -> list[str]:
+    """A command that names no samples must spell out the ranges that they gave."""
+    varying = [spec.name for spec in program.inputs if any(isinstance(length, str) for length in spec.shape)]
+    ranges = {"shape": {name: program.shapes[name] for name in varying}, "values": program.values}
+    return [argument for argument in arguments if not argument.startswith("--shape=")] + [
+        f"--{flag}={name}:" + ":".join("x".join(map(str, end)) for end in limits)
+        for flag, own in ranges.items()
+        for name, limits in own.items()
+    ]
+
+
+def _has_same_source(file: Path, source: str, original: Original, old: Manifest | Conversion, folder: Path) -> bool:
+    """A file is the same source if it has only moved, or only been exported again."""
+    if not isinstance(old, Conversion):
+        return False
+    if old.source == source or Path(old.arguments[0]).resolve() == file.resolve():
+        return True
+    return old.source is None and stored_samples.are_of(original, old, folder)
 
 
 def _installed(repository: Path, name: str) -> Conversion | None:
     """Unless a file of it is missing or damaged."""
-    folder = version_folder(repository, name)
+    folder = repository / name / VERSION
     try:
         installed = Conversion.read(folder)
-        first = samples.read_samples(installed, folder)[0]
+        stored = samples.read_samples(installed, folder)
         for file, sha256 in installed.program.files.items():
             read_intact(folder / file, sha256, "")
     except Failure:
         return None
     files = [folder / file for file in _text_files(installed)]
-    files += [folder.parent / file for file in config_files(installed, first.inputs)]
+    files += [folder.parent / file for file in (*config_files(installed, _warm_up(stored)), ownership.RECORD)]
     return installed if all(file.is_file() for file in files) else None
 
 
@@ -180,7 +222,7 @@ def _is_flat(output: str, tried: list[Sample]) -> bool:
 
 def _check(
     result: Conversion,
-    files: dict[str, bytes],
+    runner: ProgramRunner,
     original: Original,
     repaired: onnx.ModelProto,
     profile: Profile,
@@ -191,7 +233,7 @@ def _check(
         built = build_program(original, model, profile, [sample], target, "model")
         return ProgramRunner(result, built.program, built.files).run(sample.inputs)
 
-    runner, worst = ProgramRunner(result, result.program, files), dict[str, float]()
+    worst: dict[str, float] = {}
     for sample in tried:
         for name, error in errors_on(sample, runner.run).items():
             worst[name] = max(error, worst.get(name, 0))
@@ -207,19 +249,16 @@ def _check(
     return {name: float(f"{error:.3g}") for name, error in worst.items()}
 
 
-def _install(result: Conversion, files: dict[str, bytes], tried: list[Sample], repository: Path) -> None:
-    def write(staging: Path) -> None:
-        folder = staging / result.name / VERSION
-        folder.mkdir(parents=True)
-        for file, content in config_files(result, tried[0].inputs).items():
-            (folder.parent / file).parent.mkdir(exist_ok=True)
-            (folder.parent / file).write_bytes(content)
-        for file, content in (files | {file: text.encode() for file, text in _text_files(result).items()}).items():
-            (folder / file).write_bytes(content)
-        sizes = [sum(array.nbytes for side in sample for array in side.values()) for sample in tried]
-        stored = [
-            sample for sample, size in zip(tried, sizes, strict=True) if size <= max(STORED_SAMPLE_BYTES, sizes[0])
-        ]
-        samples.save_samples(stored, result, folder)
+def _warm_up(stored: list[Sample]) -> Tensors | None:
+    return stored[0].inputs if stored else None
 
-    layout.replace_folders(repository, [result.name], write)
+
+def _write(result: Conversion, files: dict[str, bytes], stored: list[Sample], staging: Path) -> None:
+    folder = staging / result.name / VERSION
+    folder.mkdir(parents=True)
+    for file, content in config_files(result, _warm_up(stored)).items():
+        (folder.parent / file).parent.mkdir(exist_ok=True)
+        (folder.parent / file).write_bytes(content)
+    for file, content in (files | {file: text.encode() for file, text in _text_files(result).items()}).items():
+        (folder / file).write_bytes(content)
+    samples.save_samples(stored, result, folder)

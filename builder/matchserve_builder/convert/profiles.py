@@ -3,10 +3,8 @@
 import math
 import re
 import shlex
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -133,20 +131,3 @@ def _suggestion(spec: TensorSpec, axis: int) -> list[int]:
     if len(spec.shape) == 4:
         return [3, 3, 3] if "channel" in name else [64, 256, 512]
     return [1, 64, 512]
-
-
-def read_inputs(path: Path, model: onnx.ModelProto) -> Tensors:
-    """One sample: an .npz file with an array for each input, or an .npy file for the only one."""
-    specs = [spec_of(tensor) for tensor in model.graph.input]
-    try:
-        stored = np.load(path)
-        arrays = {specs[0].name: stored} if isinstance(stored, np.ndarray) else dict(stored)
-        if len(specs) == len(arrays) == 1:
-            arrays = {specs[0].name: next(iter(arrays.values()))}
-        missing = [spec.name for spec in specs if spec.name not in arrays]
-        sample = {spec.name: np.asarray(arrays[spec.name], spec.dtype, order="C") for spec in specs if not missing}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise BadInput(f"cannot read arrays from {path} ({error}); write it with numpy.savez") from error
-    if missing:
-        raise BadInput(f"{path} holds {', '.join(arrays)} and lacks {', '.join(missing)}; name an array for each input")
-    return sample

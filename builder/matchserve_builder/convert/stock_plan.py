@@ -39,7 +39,7 @@ def _obstacle(program: Program) -> str | None:
     return None
 
 
-def configure(config: Any, program: Program, sample: Tensors) -> dict[str, bytes]:
+def configure(config: Any, program: Program, sample: Tensors | None) -> dict[str, bytes]:
     """Complete the config, and return the files that it names, by their path in the model's folder."""
     stock.configure(config)
     for tensor in config.input:
@@ -47,6 +47,8 @@ def configure(config: Any, program: Program, sample: Tensors) -> dict[str, bytes
     # A CUDA graph replays one shape.
     fixed = all(-1 not in tensor.dims for tensor in config.output) and not program.values
     config.optimization.cuda.graphs = fixed and all(low == high for low, _, high in program.shapes.values())
+    if sample is None:
+        return {}
     # Real values, since zeros may make no valid shape. A tensor's name may not suit a file.
     files = {name: f"input{index}" for index, name in enumerate(sample)}
     stock.add_warm_up(config, "sample", {name: array.shape for name, array in sample.items()}, files)

@@ -6,15 +6,14 @@ from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from matchserve_builder.convert import stock_plan
-from matchserve_builder.layout import CONFIG
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND
-from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER
+from matchserve_runtime.store.repository import CONFIG, CONVERTED, ROLE_PARAMETER
 
 
-def config_files(conversion: Conversion, sample: Tensors) -> dict[str, bytes]:
+def config_files(conversion: Conversion, sample: Tensors | None) -> dict[str, bytes]:
     """The config and the files that it names, by their path in the model's folder."""
     # Nothing says that a model's first axis holds independent items, so requests are not batched.
     config = triton.ModelConfig(name=conversion.name, max_batch_size=0)

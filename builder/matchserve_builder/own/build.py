@@ -2,17 +2,18 @@
 
 import dataclasses
 import importlib.metadata
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from matchserve_builder import fusing, layout, networks, stock
+from matchserve_builder import claims, fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.own import photos
+from matchserve_builder.own import extractor_roles, photos
 from matchserve_builder.own.extractors import StudiedExtractor, study_extractor
 from matchserve_builder.own.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
 from matchserve_builder.own.source import AsExported, Lifted, Source, assign_roles
@@ -21,11 +22,11 @@ from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
-from matchserve_runtime.files import digest, require_writable
+from matchserve_runtime.files import digest
 from matchserve_runtime.own import wiring
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, Network
-from matchserve_runtime.store.repository import require_folder
+from matchserve_runtime.store.repository import model_names, require_folder, version_folder
 from matchserve_runtime.store.samples import Sample
 
 LICENCE = "That of your files, which also covers the plans made from them."
@@ -48,9 +49,14 @@ def build_own(
     no_kernels: bool = False,
     low_memory: bool = False,
     force: bool = False,
+    overwrite: bool = False,
+    replace: bool = True,
     report: Report = lambda _: None,
 ) -> Manifest:
-    """A matcher alone gives NAME_features. An extractor alone gets the ratio test as its matcher."""
+    """A matcher alone gives NAME_features. An extractor alone gets the ratio test as its matcher.
+
+    Without `replace`, a model that has the name is returned as it is, or refused if it is of other files.
+    """
     given = ("extractor", extractor, EXTRACTOR_ROLES), ("matcher", matcher, MATCHER_ROLES)
     sources = {role: Source(path, role, roles) for role, path, roles in given if path is not None}
     if not sources:
@@ -73,11 +79,16 @@ def build_own(
     digests = {role: source.sha256 for role, source in sources.items()}
     draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
     draft = dataclasses.replace(draft, no_kernels=no_kernels, low_memory=low_memory)
-    installed = None if force else layout.installed_manifest(repository, name)
+    if not replace and claims.is_taken(repository, name):
+        return _existing(draft, repository)
+    installed = None if force or overwrite else layout.installed_manifest(repository, name)
     if installed and _made_from(installed) == _made_from(draft):
         report(f"{name} in {repository} is up to date")
         return installed
-    require_writable(repository, "--repository")
+    if extractor:
+        # A file that is no extractor at all is the likelier slip, so that is said first.
+        extractor_roles.input_role(sources["extractor"])
+    claims.claim_for(draft, repository, overwrite).require_allowed()
 
     users_matcher = UsersMatcher(sources["matcher"], keypoint_frame) if matcher else None
     studied = (
@@ -106,7 +117,10 @@ def build_own(
         fixed_counts=matching.fixed_counts,
     )
     manifest, fused_files = fusing.with_kernels(manifest, fused, report)
-    return assemble(manifest, files | fused_files, lambda: reference, repository, chosen, force=True, report=report)
+    files |= fused_files
+    return assemble(
+        manifest, files, lambda: reference, repository, chosen, force=True, overwrite=overwrite, report=report
+    )
 
 
 def _draft(name: str, target: Target, backend: str, arguments: list[str], sources: dict[str, str]) -> Manifest:
@@ -135,6 +149,22 @@ def _draft(name: str, target: Target, backend: str, arguments: list[str], source
 
 def _made_from(manifest: Manifest) -> tuple[object, ...]:
     return manifest.sources, manifest.rebuild_command, manifest.engine_version, manifest.gpu
+
+
+def _existing(draft: Manifest, repository: Path) -> Manifest:
+    def meaning(manifest: Manifest) -> tuple[object, ...]:
+        flags = [flag for flag in manifest.arguments if not flag.startswith(("--extractor=", "--matcher="))]
+        return manifest.preset, manifest.sources.get("extractor"), manifest.sources.get("matcher"), sorted(flags)
+
+    if draft.name in model_names(repository):
+        stored = Manifest.read(version_folder(repository, draft.name))
+        if meaning(stored) == meaning(draft):
+            return stored
+    command = shlex.join(["matchserve", *draft.command, "--overwrite"])
+    raise BadInput(
+        f"{repository} has a {draft.name} from other files or options, and matching replaces no model; "
+        f"name another with --model, or run `{command}`"
+    )
 
 
 def _descriptor_width(
@@ -175,7 +205,11 @@ def _reference(
     matches, confidences = ([result[name][0] for result in matched] for name in ("matches0", "matching_scores0"))
     fewest = min(np.count_nonzero(partners >= 0) for partners in matches)
     if fewest < min(FEWEST_MATCHES, matcher.capacity // 10):
-        other = "a matcher alone is tried on SIFT, so give its --extractor too" if alone else "check --pixel-range"
+        other = (
+            "a matcher alone is tried on made-up features, so give its --extractor too"
+            if alone
+            else "check --pixel-range"
+        )
         raise BadInput(
             f"these models find only {fewest} matches between two views of one scene; check the roles above, which "
             f"--tensor changes, and --keypoint-frame, and that masks are true for real keypoints; {other}"

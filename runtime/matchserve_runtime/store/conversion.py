@@ -8,7 +8,7 @@ from matchserve_runtime.store.field_types import checked
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, reading
 from matchserve_runtime.store.program import Program
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "conversion.json"
 
 
@@ -31,6 +31,10 @@ class Conversion(Built):
     # Covers everything that the conversion depended on.
     fingerprint: str
     backend: str = PYTHON_BACKEND
+    # SHA-256 of the ONNX model. Versions 1 and 2 have none.
+    source: str | None = None
+    # Whether `tolerance` was met by every channel of an output, and not just by the whole of it.
+    by_channel: bool = False
 
     @property
     def command(self) -> list[str]:

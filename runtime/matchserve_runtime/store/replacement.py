@@ -13,9 +13,11 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from matchserve_runtime.store.repository import VERSION
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.repository import CONFIG, versions
 
 STAGING_PREFIX = ".building-"
+STAGING = STAGING_PREFIX + "[0-9a-f]" * 32
 NEW, PREVIOUS, REPLACED = "new", "previous", "replaced"
 
 
@@ -31,7 +33,7 @@ def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Pa
             previous.mkdir()
             write(new)
             # Some file systems report a full disk only now.
-            _flush(*staging.rglob("*"), staging)
+            _flush(*(path for path in staging.rglob("*") if _holds_data(path)), staging)
             for model in models:
                 if os.path.lexists(repository / model):
                     (repository / model).rename(previous / model)
@@ -46,10 +48,18 @@ def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Pa
             _undo_unfinished(repository)
 
 
+def require_lockable(repository: Path) -> None:
+    """Before slow work. The repository need not exist yet."""
+    nearest = next(place for place in (repository, *repository.absolute().parents) if place.exists())
+    # That a lock is held shows that there are locks.
+    with contextlib.suppress(BlockingIOError), _locked(nearest, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        pass
+
+
 def recover(repository: Path) -> None:
     """Undo what a killed build left half done, where the repository can be written to."""
-    if any(repository.glob(f"{STAGING_PREFIX}*")):
-        with contextlib.suppress(OSError), _locked(repository, fcntl.LOCK_EX):
+    if any(repository.glob(STAGING)):
+        with contextlib.suppress(OSError, BadInput), _locked(repository, fcntl.LOCK_EX):
             _undo_unfinished(repository)
 
 
@@ -63,11 +73,15 @@ def whole_models(repository: Path) -> Iterator[dict[str, Path]]:
 
 
 def _is_model(folder: Path) -> bool:
-    return (folder / "config.pbtxt").exists() or (folder / VERSION).exists()
+    return (folder / CONFIG).exists() or bool(versions(folder))
+
+
+def _holds_data(path: Path) -> bool:
+    return not path.is_symlink() and (path.is_file() or path.is_dir())
 
 
 def _set_aside(repository: Path) -> list[Path]:
-    return [kept for folder in repository.glob(f"{STAGING_PREFIX}*/{PREVIOUS}") for kept in folder.iterdir()]
+    return [kept for folder in repository.glob(f"{STAGING}/{PREVIOUS}") for kept in folder.iterdir()]
 
 
 def _undo_unfinished(repository: Path) -> None:
@@ -76,11 +90,11 @@ def _undo_unfinished(repository: Path) -> None:
         place = repository / kept.name
         if os.path.lexists(place):
             place.rename(kept.parent.with_name(NEW) / kept.name)
-        if kept.is_symlink() or any(kept.iterdir()):
+        if kept.is_symlink() or not kept.is_dir() or any(kept.iterdir()):
             kept.rename(place)
         else:
             kept.rmdir()
-    for staging in list(repository.glob(f"{STAGING_PREFIX}*")):
+    for staging in list(repository.glob(STAGING)):
         shutil.rmtree(staging, ignore_errors=True)
 
 
@@ -96,9 +110,17 @@ def _opened(path: Path) -> Iterator[int]:
 @contextlib.contextmanager
 def _locked(repository: Path, mode: int) -> Iterator[None]:
     with _opened(repository) as descriptor:
-        # Some network file systems cannot lock a folder; builds there must simply not overlap.
-        with contextlib.suppress(OSError):
+        try:
             fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            # Where nothing can be locked nothing is built either, so a reader is safe.
+            if mode != fcntl.LOCK_SH:
+                raise BadInput(
+                    f"cannot lock {repository} ({error.strerror}), and two builds at once would damage it; "
+                    "build with --repository on a local disk, and copy the result"
+                ) from error
         yield
 
 

@@ -4,9 +4,11 @@ from enum import Enum
 from pathlib import Path
 
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store import manifest
+from matchserve_runtime.store import conversion, manifest
 
+# The version that a build writes. Any other is the user's.
 VERSION = "1"
+CONFIG = "config.pbtxt"
 ROLE_PARAMETER = "matchserve_role"
 FINGERPRINT_PARAMETER = "matchserve_fingerprint"
 # The role of what `matchserve convert` makes, which is a single Triton model.
@@ -36,20 +38,35 @@ def roles_of(built: manifest.Manifest) -> list[Role]:
     return [role for role in Role if built.detector or role not in (Role.MATCH, Role.EXTRACT)]
 
 
+def versions(model: Path) -> list[Path]:
+    """The folders of a Triton model's versions, lowest first."""
+    folders = [folder for folder in model.glob("[1-9]*") if folder.name.isdecimal() and folder.is_dir()]
+    return sorted(folders, key=lambda folder: int(folder.name))
+
+
+def is_described(folder: Path) -> bool:
+    return (folder / manifest.FILE_NAME).exists() or (folder / conversion.FILE_NAME).exists()
+
+
+def latest_version(model: Path) -> Path:
+    """The highest of our versions, which is the one that Triton serves."""
+    return next(filter(is_described, reversed(versions(model))), model / VERSION)
+
+
 def version_folder(repository: Path, name: str, role: Role = Role.MATCH) -> Path:
-    return repository / role.model_name(name) / VERSION
+    return latest_version(repository / role.model_name(name))
 
 
 def require_folder(repository: Path) -> None:
     """A repository that does not exist yet is fine."""
     if repository.exists() and not repository.is_dir():
         raise BadInput(f"{repository} is a file; --repository takes a folder")
-    if (repository / "config.pbtxt").exists():
+    if (repository / CONFIG).exists():
         raise BadInput(f"{repository} is one model; --repository takes the folder above it, {repository.parent}")
 
 
 def model_names(repository: Path) -> list[str]:
     """The models that match images."""
     require_folder(repository)
-    folders = {path.parent.parent.name for path in repository.glob(f"*/{VERSION}/{manifest.FILE_NAME}")}
+    folders = [model.name for model in repository.glob("*") if (latest_version(model) / manifest.FILE_NAME).exists()]
     return sorted(name for name in folders if not name.endswith(RESERVED_SUFFIXES))

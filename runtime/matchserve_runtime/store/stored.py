@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matchserve_runtime.store import conversion, manifest
-from matchserve_runtime.store.repository import RESERVED_SUFFIXES, VERSION, Role, require_folder
+from matchserve_runtime.store.repository import RESERVED_SUFFIXES, Role, is_described, latest_version, require_folder
 
 
 def stored_folders(repository: Path) -> dict[str, Path]:
@@ -12,21 +12,17 @@ def stored_folders(repository: Path) -> dict[str, Path]:
     require_folder(repository)
     features = Role.FEATURES.model_name("")
     folders: dict[str, Path] = {}
-    for folder in sorted(repository.glob(f"*/{VERSION}")):
+    for folder in map(latest_version, sorted(repository.glob("*"))):
         name = folder.parent.name.removesuffix(features)
-        if _is_described(folder) and not name.endswith(RESERVED_SUFFIXES):
+        if is_described(folder) and not name.endswith(RESERVED_SUFFIXES):
             folders.setdefault(name, folder)
     return folders
 
 
 def descriptions(models: Mapping[str, Path]) -> dict[str, manifest.Manifest | conversion.Conversion]:
     """Of those Triton models that are ours."""
-    folders = {name: folder / VERSION for name, folder in models.items()}
-    return {name: read_description(folder) for name, folder in folders.items() if _is_described(folder)}
-
-
-def _is_described(folder: Path) -> bool:
-    return (folder / manifest.FILE_NAME).exists() or (folder / conversion.FILE_NAME).exists()
+    folders = {name: latest_version(folder) for name, folder in models.items()}
+    return {name: read_description(folder) for name, folder in folders.items() if is_described(folder)}
 
 
 def read_description(folder: Path) -> manifest.Manifest | conversion.Conversion:

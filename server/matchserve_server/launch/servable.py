@@ -9,7 +9,7 @@ from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, Manifest, read_intact
-from matchserve_runtime.store.repository import VERSION
+from matchserve_runtime.store.repository import latest_version
 from matchserve_runtime.store.stored import descriptions
 from matchserve_server.launch.executable import find_tritonserver
 
@@ -20,7 +20,7 @@ def servable(models: Mapping[str, Path]) -> Mapping[str, Built]:
     for name, description in built.items():
         config = models[name] / "config.pbtxt"
         if config.is_file() and re.search(rb'^platform: *"tensorrt_plan"', config.read_bytes(), re.MULTILINE):
-            _require_stock_plan(description, models[name] / VERSION)
+            _require_stock_plan(description, latest_version(models[name]))
     for description in built.values():
         require_engine(description)
     return built

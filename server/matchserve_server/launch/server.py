@@ -151,7 +151,7 @@ def explanation(log: Iterable[str], built: Mapping[str, Built]) -> str | None:
         return ours[1]
     for name, reason in LOAD_FAILURE.findall(text):
         if name in built:
-            return f"Triton cannot load {name} ({reason}); rebuild it with `{built[name].rebuild_command} --force`"
+            return f"Triton cannot load {name} ({reason}); rebuild it with `{built[name].rebuild_command} --overwrite`"
     return None
 
 

@@ -21,7 +21,7 @@ class ConvertedStep(Answering[Tensors]):
         self._scalars = {spec.name for spec in conversion.program.inputs if not spec.shape}
         # This is the warm-up too, and the only check of a plan that was built without a GPU.
         for sample in read_samples(conversion, folder):
-            for name, error in errors_on(sample, self._runner.run).items():
+            for name, error in errors_on(sample, self._runner.run, by_channel=conversion.by_channel).items():
                 if not error <= conversion.tolerance:
                     raise Failure(
                         f"{conversion.name} failed its check: {name} is off by {error:.2g}, and "
