@@ -157,6 +157,13 @@ def test_images_through_a_dense_superpoint_and_superglue(client, greys, features
     assert returned >= (1.0 if engine == "onnxruntime" else 0.97) * len(expected) > 300
 
 
+def test_a_threshold_below_the_files_own_is_refused(client, photos, reports):
+    assert "its own threshold is 0.1" in reports["lightglue"]
+    pair = [authors.disk(np.asarray(Image.open(photo))[:96, :128]) for photo in photos]
+    with pytest.raises(InputError, match=r"match_threshold is 0\.05, and this model's ONNX file applies 0\.1 itself"):
+        client.match_features(*pair, "lightglue", match_threshold=0.05)
+
+
 def test_lightglue_runs_at_true_counts(client, folder, photos, required):
     disk = [authors.disk(np.asarray(Image.open(photo))[:400, :560]) for photo in photos]
     for counts in (1024, 700), (300, 513):

@@ -1,10 +1,14 @@
 """Extractors and matchers that are neither SuperPoint nor SuperGlue, in the many layouts that exports have."""
 
 import json
+import math
+import re
 
+import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from matchserve_builder.own import photos as sample
 from matchserve_builder.own.build import build_own
@@ -14,12 +18,13 @@ from matchserve_runtime import loading
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.padding import Pair
-from matchserve_runtime.settings import Settings
+from matchserve_runtime.settings import EXTRACTION, MATCHING, Settings
 from matchserve_runtime.store.repository import Role, version_folder
 from support import authors, exports
 from support.running import matchserve, snapshot
 
 SETTINGS = Settings(max_keypoints=300, keypoint_threshold=0, match_threshold=0)
+SPARSE = ["keypoints", "scores", "descriptors"]
 nothing = torch.nn.Identity()
 
 
@@ -160,26 +165,148 @@ def test_superglues_own_graph_settles_the_order_of_a_size(tmp_path):
     assert "image_size0=height_width0" in lines[0]
 
 
-@pytest.mark.parametrize(
-    ("scale", "border", "said"),
-    [(255, 4, "from 0 to 255"), (1, 40, "results will differ from those of")],
-)
-def test_what_else_a_whole_superpoint_may_do(tmp_path, greys, scale, border, said):
-    model = authors.module("superpoint").SuperPoint({"device": "cpu", "max_keypoints": 200, "remove_borders": border})
-    image, outputs = (
-        torch.tensor(greys[0][:240, :320] / 255 * scale).float()[None, None],
-        ["keypoints", "scores", "descriptors"],
+def the_authors_border(model, image):
+    found = model({"image": image})
+    return tuple(found[name][0] for name in SPARSE)
+
+
+def border_by_slices(model, image):
+    """As LightGlue's SuperPoint clears it, in the score map."""
+    module, width, usual = (
+        authors.module("superpoint"),
+        model.config["remove_borders"],
+        authors.module("superpoint").simple_nms,
     )
 
-    def call(model, image):
-        found = model({"image": image / 255 if scale == 255 else image})
-        return tuple(found[name][0] for name in outputs)
+    def cleared(*arguments):
+        scores = usual(*arguments)
+        scores[:, :width] = scores[:, -width:] = -1
+        scores[:, :, :width] = scores[:, :, -width:] = -1
+        return scores
 
-    file = exports.export(tmp_path / "e.onnx", model, call, {"image": image}, outputs, 16, {"image": {2: "h", 3: "w"}})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "simple_nms", cleared)
+        patch.setattr(module, "remove_borders", lambda keypoints, scores, *_: (keypoints, scores))
+        return the_authors_border(model, image)
+
+
+@pytest.mark.parametrize(("scale", "border", "form"), [(255, 42, the_authors_border), (1, 7, border_by_slices)])
+def test_a_whole_superpoint_keeps_its_pixel_range_and_its_border(tmp_path, greys, scale, border, form):
+    model = authors.module("superpoint").SuperPoint({"device": "cpu", "remove_borders": border})
+    image = torch.tensor(greys[0][:240, :320] / 255 * scale).float()[None, None]
+
+    def call(model, image):
+        return form(model, image / 255 if scale == 255 else image)
+
+    file = exports.export(tmp_path / "e.onnx", model, call, {"image": image}, SPARSE, 16, {"image": {2: "h", 3: "w"}})
     lines = []
-    build_own(tmp_path, extractor=file, engine="onnxruntime", report=lines.append)
-    assert said in "".join(lines)
-    assert "SuperPoint, lifted" in "".join(lines)
+    manifest = build_own(tmp_path, extractor=file, engine="onnxruntime", report=lines.append)
+    assert f"from 0 to {scale}" in "".join(lines)
+    assert f"SuperPoint, lifted into our graph (border {border}," in "".join(lines)
+
+    # Wide enough for two tiles, and no multiple of a cell.
+    wide = np.hstack(greys)[100:263, :1003]
+    with torch.inference_mode():
+        expected, _, _ = the_authors_border(model, torch.tensor(wide / np.float32(255))[None, None])
+    (found,) = loading.open_extractor(manifest, version_folder(tmp_path, "e")).extract([(wide, manifest.defaults)])
+    assert sorted(found.keypoints.tolist()) == sorted(expected.tolist())
+    assert len(found) > 200
+
+
+def test_a_matcher_with_the_indoor_weights_builds_without_its_extractor(tmp_path):
+    lines = []
+    file = exports.superglue(tmp_path / "indoor.onnx", weights="indoor")
+    build_own(tmp_path, matcher=file, engine="onnxruntime", report=lines.append)
+    agreed, total = re.search(r"lifted .* agree on (\d+) of (\d+) matches", "".join(lines)).groups()
+    assert int(agreed) == int(total) > 150
+    assert "matches1=unused" in "".join(lines)
+
+
+@pytest.mark.parametrize("form", ["confidences", "logarithms", "no confidences"])
+def test_the_threshold_within_a_matcher_is_the_default_and_the_lowest(tmp_path, sift, form):
+    def call(rows0, rows1):
+        matches, confidence = by_rows(rows0, rows1)
+        passes = confidence.log() > math.log(0.3) if form == "logarithms" else confidence > 0.3
+        # A comparison that is no threshold on confidences.
+        passes = passes & (rows0.norm(dim=2) > 0.25)
+        return (torch.where(passes, matches, -1), confidence)[: len(outputs)]
+
+    outputs = ["matches0"] if form == "no confidences" else ["matches0", "scores0"]
+    file = export_matcher(tmp_path / "m.onnx", call, ["desc0", "desc1"], outputs)
+    defaults = build_own(tmp_path, matcher=file, engine="onnxruntime").defaults
+    assert defaults.match_threshold == 0.3
+    assert defaults.overridden({"match_threshold": "0.3"}, MATCHING) == defaults
+    with pytest.raises(BadInput, match=r"match_threshold is 0\.29, and this model's ONNX file applies 0\.3 itself"):
+        defaults.overridden({"match_threshold": 0.29}, MATCHING)
+
+
+def test_so_is_the_threshold_within_an_extractor(tmp_path):
+    def call(_, image):
+        points, scores, descriptors = corners(_, image)
+        (strong,) = torch.nonzero(scores > 0.03, as_tuple=True)
+        return points[strong], scores[strong], descriptors[strong], scores.mean()
+
+    file = exports.export(
+        tmp_path / "e.onnx", nothing, call, {"image": torch.rand(1, 3, 240, 320)}, [*SPARSE, "mean"], 17
+    )
+    lines = []
+    defaults = build_own(tmp_path, extractor=file, engine="onnxruntime", report=lines.append).defaults
+    assert "mean=unused" in "".join(lines)
+    with pytest.raises(BadInput, match=r"keypoint_threshold is 0\.01, and this model's ONNX file applies 0\.03"):
+        defaults.overridden({"keypoint_threshold": 0.01}, EXTRACTION)
+
+
+@pytest.fixture(scope="module")
+def xfeat():
+    return authors.xfeat_module()
+
+
+def export_xfeat(path, xfeat, call, outputs):
+    image = {"image": torch.rand(1, 3, 64, 96)}
+    return exports.export(path, xfeat, call, image, outputs, 17, {"image": {2: "height", 3: "width"}})
+
+
+def test_xfeats_reliability_map_is_used(tmp_path, xfeat, data):
+    file = export_xfeat(tmp_path / "e.onnx", xfeat, lambda net, image: net(image), ["feats", "keypoints", "heatmap"])
+    manifest = build_own(tmp_path, extractor=file, engine="onnxruntime")
+    images = [np.asarray(Image.open(data / f"graffiti/graf{number}.png")) for number in (1, 3)]
+    extractor = loading.open_extractor(manifest, version_folder(tmp_path, "e"))
+    first, second = extractor.extract([(image, manifest.defaults) for image in images])
+    similarity = first.descriptors.T @ second.descriptors
+    nearest = similarity.argmax(1)
+    mutual = similarity.argmax(0)[nearest] == np.arange(len(first))
+    moved = cv2.perspectiveTransform(first.keypoints[None], np.loadtxt(data / "graffiti/H1to3p.txt"))[0]
+    # The authors' code finds 148, and without the map it is 81.
+    assert np.count_nonzero(mutual & (np.linalg.norm(moved - second.keypoints[nearest], axis=1) < 3)) >= 145
+
+
+def test_a_map_of_unknown_meaning_is_asked_about(tmp_path, xfeat):
+    def call(net, image):
+        descriptors, cells, reliability = net(image)
+        return descriptors, cells, reliability.log()
+
+    file = export_xfeat(tmp_path / "e.onnx", xfeat, call, ["feats", "keypoints", "other"])
+    with pytest.raises(BadInput, match=r"gives a map, other, .* `--tensor other=ROLE`.* reliability_map.* unused"):
+        build_own(tmp_path, extractor=file, engine="onnxruntime")
+
+
+@pytest.mark.parametrize("outputs", [["keypoints", "matches", "mscores"], ["a", "b", "c"]])
+def test_a_whole_pipeline_is_not_taken_for_its_extractor(tmp_path, outputs):
+    """Laid out as LightGlue-ONNX's: the two images are interleaved in one batch."""
+
+    def call(net, images):
+        cells, descriptors = exports.superpoint_maps(net, images)
+        best = cells.softmax(1)[:, :64].amax(1).flatten(1).topk(8).indices
+        rows = (
+            descriptors.flatten(2).gather(2, best[:, None].expand(-1, 256, -1)).transpose(1, 2).reshape(-1, 2, 8, 256)
+        )
+        return torch.stack([best, best], 2), *by_rows(rows[:, 0], rows[:, 1])
+
+    model, images = authors.module("superpoint").SuperPoint({"device": "cpu"}), {"images": torch.rand(2, 1, 32, 32)}
+    file = exports.export(tmp_path / "p.onnx", model, call, images, outputs, 17, {"images": {0: "n", 2: "h", 3: "w"}})
+    with pytest.raises(BadInput, match=r"holds a matcher too, which would be left out; .*`matchserve convert`"):
+        build_own(tmp_path / "models", extractor=file, engine="onnxruntime")
+    assert not (tmp_path / "models").exists()
 
 
 def test_keypoints_without_an_image_size_need_their_frame(tmp_path, sift):
@@ -256,6 +383,12 @@ def test_match_takes_both_files_in_one_step(tmp_path, photos):
     before, lines = snapshot(repository := tmp_path / "model_repository"), []
     build_own(repository, extractor=tmp_path / "corners.onnx", matcher=tmp_path / "nearest.onnx", report=lines.append)
     assert "nearest in" in lines[-1]
+    # As `match` asks for it: the model stays, whatever options it was built with and whatever has become of its files.
+    files = {"extractor": tmp_path / "corners.onnx", "matcher": tmp_path / "nearest.onnx", "replace": False}
+    assert build_own(repository, precision="fp16", **files).precision == "fp32"
+    export_corners(tmp_path / "corners.onnx", dynamic=False)
+    with pytest.raises(BadInput, match=r"matching replaces no model; .* `matchserve build --extractor=.* --overwrite`"):
+        build_own(repository, **files)
     assert snapshot(repository) == before
     with pytest.raises(BadInput, match="given as the extractor, does not take one image"):
         build_own(repository, extractor=tmp_path / "nearest.onnx")

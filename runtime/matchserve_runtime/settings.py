@@ -29,6 +29,9 @@ class Settings:
     match_threshold: float
     # () shrinks only large images, (-1,) keeps the size, (n,) sets the long side, (width, height) sets both.
     resize: tuple[int, ...] = ()
+    # The thresholds that a user's own export applies within its graph, so that lower ones would have no effect.
+    lowest_keypoint_threshold: float = 0
+    lowest_match_threshold: float = 0
 
     def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
         """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
@@ -53,7 +56,14 @@ def _overridden(settings: Settings, **parameters: object) -> Settings:
         "match_threshold": _match_threshold,
         "resize": _resize,
     }
-    return dataclasses.replace(settings, **{name: readers[name](value) for name, value in parameters.items()})
+    chosen = {name: readers[name](value) for name, value in parameters.items()}
+    for name in chosen.keys() & {"keypoint_threshold", "match_threshold"}:
+        if chosen[name] < (lowest := getattr(settings, f"lowest_{name}")):
+            raise BadInput(
+                f"{name} is {chosen[name]:g}, and this model's ONNX file applies {lowest:g} itself; "
+                "give at least that, or export it with a lower one"
+            )
+    return dataclasses.replace(settings, **chosen)
 
 
 def _number(value: object) -> float:

@@ -1,6 +1,7 @@
 """ONNX files as people really have them, traced from the authors' modules."""
 
 import warnings
+from functools import partial
 
 import torch
 
@@ -66,16 +67,17 @@ def _superpoint(**config):
     return authors.module("superpoint").SuperPoint({"device": "cpu"} | config)
 
 
+def superpoint_maps(net, x, activation=torch.relu):
+    for stage in "1234":
+        x = x if stage == "1" else net.pool(x)
+        x = activation(getattr(net, f"conv{stage}b")(activation(getattr(net, f"conv{stage}a")(x))))
+    descriptors = net.convDb(activation(net.convDa(x)))
+    return net.convPb(activation(net.convPa(x))), descriptors / descriptors.norm(dim=1).unsqueeze(1)
+
+
 def dense_superpoint(path, activation=torch.relu):
     """The two heads' maps, under names that say nothing. Another activation makes it another network."""
-
-    def call(net, x):
-        for stage in "1234":
-            x = x if stage == "1" else net.pool(x)
-            x = activation(getattr(net, f"conv{stage}b")(activation(getattr(net, f"conv{stage}a")(x))))
-        descriptors = net.convDb(activation(net.convDa(x)))
-        return net.convPb(activation(net.convPa(x))), descriptors / descriptors.norm(dim=1).unsqueeze(1)
-
+    call = partial(superpoint_maps, activation=activation)
     dynamic = {"input": {0: "batch_size", 2: "height", 3: "width"}, "output": {0: "batch_size"}}
     return export(path, _superpoint(), call, {"input": torch.rand(1, 1, 16, 16)}, ["output"], 10, dynamic)
 

@@ -18,7 +18,7 @@ from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.fused import Fused
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.extractors.tiles import CELL
+from matchserve_runtime.extractors.tiles import BORDER, CELL
 from matchserve_runtime.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 
 DESCRIPTOR_WIDTH = 256
@@ -29,7 +29,13 @@ NMS_RADII = (3, 4, 5)
 
 
 def superpoint_graph(
-    weights: Tensors, precision: str, *, padded: bool, nms_radius: int = NMS_RADIUS, align_corners: bool = True
+    weights: Tensors,
+    precision: str,
+    *,
+    padded: bool,
+    nms_radius: int = NMS_RADIUS,
+    align_corners: bool = True,
+    border: int = BORDER,
 ) -> onnx.ModelProto:
     """With `padded`, every layer sees zeros beyond `extent`, just as it would beyond the edge of an unpadded tile."""
     graph = Graph("superpoint")
@@ -41,7 +47,7 @@ def superpoint_graph(
 
     bounds = extent if padded else None
     heat, descriptor_map = _maps(stem(tile.cast(precision), weights, bounds), weights, bounds)
-    write_features(heat, descriptor_map, window, placement, extent, slots.size(0), nms_radius, align_corners)
+    write_features(heat, descriptor_map, window, placement, extent, slots.size(0), nms_radius, align_corners, border)
     return graph.model()
 
 
@@ -54,9 +60,14 @@ def write_features(
     count: Value,
     nms_radius: int = NMS_RADIUS,
     align_corners: bool = True,
+    border: int = BORDER,
 ) -> None:
     graph = heat.graph
     heat = _suppress_neighbours(heat, _within(heat, extent / CELL * CELL), nms_radius)
+    if border > BORDER:
+        # `window` leaves out the usual border, but only in whole blocks.
+        start, size = placement.slice(1, 0, 2), placement.slice(1, 2, 4) / CELL * CELL
+        heat = heat.where(_between(heat, start * -1 + border, size - start - border), 0)
     points, scores = _best_points(heat, window, count)
     corner, image_size = (placement.slice(1, start, start + 2).unsqueeze(1) for start in (0, 2))
     keypoints = (points + corner).cast(np.float32)
@@ -84,6 +95,16 @@ def fused_superpoint(weights: Tensors) -> Fused:
 def _within(image: Value, size: Value) -> Value:
     """Which pixels of a (batch, channels, height, width) tensor lie inside each entry's (width, height)."""
     columns, rows = image.positions(3) < size.slice(1, 0, 1), image.positions(2) < size.slice(1, 1, 2)
+    return columns.unsqueeze(1, 2) & rows.unsqueeze(1, 3)
+
+
+def _between(image: Value, low: Value, high: Value) -> Value:
+    """As `_within`, for the pixels from each entry's `low` (x, y) up to its `high`."""
+    columns, rows = (
+        ~(image.positions(3 - axis) < low.slice(1, axis, axis + 1))
+        & (image.positions(3 - axis) < high.slice(1, axis, axis + 1))
+        for axis in (0, 1)
+    )
     return columns.unsqueeze(1, 2) & rows.unsqueeze(1, 3)
 
 

@@ -218,12 +218,19 @@ def _reference(
 
 
 def _defaults(extractor: StudiedExtractor | None, matcher: StudiedMatcher) -> Settings:
-    if extractor is None:
-        return Settings(check.SETTINGS.max_keypoints, 0, matcher.match_threshold)
-    if not matcher.takes_fewer:
-        return Settings(matcher.capacity, 0, matcher.match_threshold)
-    limit = min(extractor.max_keypoints, matcher.capacity)
-    return Settings(limit, extractor.keypoint_threshold, matcher.match_threshold)
+    limit, threshold, lowest = check.SETTINGS.max_keypoints, 0.0, 0.0
+    if extractor:
+        limit, threshold = min(extractor.max_keypoints, matcher.capacity), extractor.keypoint_threshold
+        lowest = extractor.lowest_threshold
+    if extractor and not matcher.takes_fewer:
+        limit, threshold = matcher.capacity, lowest
+    return Settings(
+        limit,
+        threshold,
+        matcher.match_threshold,
+        lowest_keypoint_threshold=lowest,
+        lowest_match_threshold=matcher.lowest_threshold,
+    )
 
 
 def _network(

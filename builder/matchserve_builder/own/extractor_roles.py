@@ -6,16 +6,27 @@ import numpy as np
 
 from matchserve_builder.own.source import Source
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.tiles import CELL
 
 
 def input_role(source: Source) -> dict[str, str]:
     inputs = source.original.inputs
+    for name in (tensor.name for tensor in source.flow.graph.output if tensor.name not in source.told):
+        if re.search("(?<![a-z])match(es)?(?![a-z])", name.lower()):
+            raise whole_pipeline(source, f"gives {name}")
     if len(inputs) != 1 or not 2 <= len(inputs[0].shape) <= 4:
         source.ask("does not take one image and nothing else")
     (spec,) = inputs
     channels_last = len(spec.shape) > 2 and spec.shape[-1] in (1, 3)
     return {spec.name: source.told.get(spec.name, "image_channels_last" if channels_last else "image")}
+
+
+def whole_pipeline(source: Source, sign: str) -> BadInput:
+    return BadInput(
+        f"{source.path}, given as the extractor, {sign}, so it holds a matcher too, which would be left out; export "
+        "the two apart and give --extractor and --matcher, or serve the file as it is with `matchserve convert`"
+    )
 
 
 def pixel_range(source: Source) -> int:
@@ -56,15 +67,23 @@ def output_roles(source: Source, outputs: Tensors, size: tuple[int, int]) -> dic
         if points not in source.told and count:
             roles[points] = _point_order(source, points, outputs, size)
         if named("descriptor_rows", "descriptor_columns"):
-            return roles
+            return source.with_unused(roles)
 
     maps = {name: shape for name, shape in shapes.items() if len(shape) == 3}
     assign("score_cells", [name for name, shape in maps.items() if shape[0] == CELL * CELL + 1], "semi|score")
-    assign("score_map", [name for name, shape in shapes.items() if shape == size[::-1]], "score|heat|prob")
+    planes = [name for name, shape in shapes.items() if len(shape) == 2 and min(shape) > 2]
+    assign("reliability_map", [name for name in planes if "reliab" in name.lower()], "reliab")
+    assign("score_map", [name for name in planes if shapes[name] == size[::-1]], "score|heat|prob")
     assign("descriptor_map", list(maps), "desc|feat")
     if not (named("score_cells", "score_map") and named("descriptor_map")):
         source.ask("gives neither keypoints with descriptors nor a score map with a descriptor map")
-    return roles
+    # XFeat calls its map of reliabilities `heatmap`.
+    cells = shapes[str(named("descriptor_map"))][1:]
+    shares = [name for name in planes if shapes[name] == cells and 0 <= outputs[name].min() <= outputs[name].max() <= 1]
+    assign("reliability_map", shares if named("score_cells") else [], "heat")
+    if other := next((name for name in planes if name not in roles), None):
+        source.ask(f"gives a map, {other}, that may bear on which keypoints are best", other)
+    return source.with_unused(roles)
 
 
 def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:

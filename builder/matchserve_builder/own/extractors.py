@@ -16,11 +16,13 @@ from matchserve_builder.graphs import superpoint
 from matchserve_builder.own import extractor_roles
 from matchserve_builder.own.lift_superpoint import FoundSuperPoint, find_superpoint
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.own.thresholds import applied_threshold
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.engines.onnx_runtime import OnnxRunner, reason_of
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.extractors.superpoint import SuperPoint
+from matchserve_runtime.extractors.tiles import BORDER, CELL
 from matchserve_runtime.features import Features
 from matchserve_runtime.own.dense import NMS_RADIUS
 from matchserve_runtime.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
@@ -45,6 +47,8 @@ class StudiedExtractor:
     keypoint_threshold: float
     # In fp32 on the CPU.
     reference: Extractor
+    # The one that it applies itself, if it runs as exported.
+    lowest_threshold: float = 0
 
 
 @dataclass(frozen=True)
@@ -113,9 +117,19 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
 def _lifted(
     source: Source, found: FoundSuperPoint, trial: _Trial, image: Array, draft: Manifest, report: Report
 ) -> StudiedExtractor:
-    def graph(dtype: str, padded: bool, settings: FoundSuperPoint = found) -> onnx.ModelProto:
+    if not trial.found and source.flow.after(found.descriptor_map, "Attention", "Einsum", "Gemm", "MatMul"):
+        raise extractor_roles.whole_pipeline(source, "multiplies its descriptors further")
+    if "reliability_map" in trial.wiring.roles.values():
+        raise NotLiftable("SuperPoint has no reliability map")
+
+    def graph(dtype: str, padded: bool, settings: FoundSuperPoint) -> onnx.ModelProto:
         return superpoint.superpoint_graph(
-            found.weights, dtype, padded=padded, nms_radius=settings.nms_radius, align_corners=settings.align_corners
+            found.weights,
+            dtype,
+            padded=padded,
+            nms_radius=settings.nms_radius,
+            align_corners=settings.align_corners,
+            border=settings.border,
         )
 
     def in_fp32(settings: FoundSuperPoint) -> Extractor:
@@ -124,47 +138,82 @@ def _lifted(
         manifest = replace(draft, descriptor_width=superpoint.DESCRIPTOR_WIDTH)
         return SuperPoint(manifest, OnnxRunner(networks.describe("extractor", model, content), content))
 
-    ours, usual = in_fp32(found), replace(found, nms_radius=NMS_RADIUS, align_corners=True)
+    usual = replace(found, nms_radius=NMS_RADIUS, align_corners=True, border=BORDER)
     heads = {found.score_cells: "score_cells", found.descriptor_map: "descriptor_map"}
     dense = _adapter(source, replace(trial.wiring, roles=extractor_roles.input_role(source) | heads), list(heads))
     share, _ = _compare(dense.extract([(image, BEST)])[0], in_fp32(usual), image)
-    extra = 0
+    found = replace(found, border=max(found.border, _cleared_border(source, found, trial)))
+    ours = in_fp32(found)
     if trial.found and "descriptor_map" not in trial.wiring.roles.values():
         # Its own choice of keypoints, and its own descriptors unless those are what is wrong with it.
         photo, theirs = trial.found[0]
-        own_share, extra = _compare(theirs, ours, photo, descriptors=not trial.fault)
-        share, extra = min(share, own_share), extra if extra > (1 - REQUIRED) * len(theirs) else 0
+        own_share, extra = _compare(theirs, ours, photo, is_baked=bool(trial.fault))
+        if own_share >= REQUIRED:
+            _require_same_border(found.border, theirs, extra)
+        share = min(share, own_share)
     if share < REQUIRED:
         raise NotLiftable(f"SuperPoint with its weights gives only {share:.0%} of its keypoints")
-    difference = f"it leaves out {extra} keypoints of a photo that SuperPoint keeps, as a wider border would"
-    if extra and not trial.fault:
-        raise NotLiftable(difference)
-    if extra:
-        report(f"Extractor: results will differ from those of {source.path}, because {difference}")
+    if found.border < BORDER:
+        raise NotLiftable(f"its border is {found.border} pixels, and ours is at least {BORDER}")
 
     limit = min(found.max_keypoints or BEST.max_keypoints, MAX_KEYPOINTS)
     threshold = SUPERPOINT_THRESHOLD if found.keypoint_threshold is None else found.keypoint_threshold
     if trial.fault:
         report(f"Extractor: {source.path} {trial.fault}. Our graph takes any size")
+    if not trial.found:
+        report(f"Extractor: {', '.join(source.with_unused({}))} not checked, since only the file's dense maps ran")
     report(
-        f"Extractor: SuperPoint, lifted into our graph (NMS radius {found.nms_radius}, threshold {threshold:g}, "
-        f"{limit} keypoints{'' if limit == found.max_keypoints else ' by our default'}); "
+        f"Extractor: SuperPoint, lifted into our graph (border {found.border}, NMS radius {found.nms_radius}, "
+        f"threshold {threshold:g}, {limit} keypoints{'' if limit == found.max_keypoints else ' by our default'}); "
         f"it finds {share:.1%} of the file's keypoints in a photo"
     )
-    is_usual = (found.nms_radius, found.align_corners) == (usual.nms_radius, usual.align_corners)
-    form = Lifted(graph, (lambda: superpoint.fused_superpoint(found.weights)) if is_usual else None)
+    is_usual = all(getattr(found, name) == getattr(usual, name) for name in ("nms_radius", "align_corners", "border"))
+    form = Lifted(
+        partial(graph, settings=found), (lambda: superpoint.fused_superpoint(found.weights)) if is_usual else None
+    )
     return StudiedExtractor(form, "superpoint", superpoint.DESCRIPTOR_WIDTH, limit, threshold, ours)
 
 
-def _compare(theirs: Features, ours: Extractor, image: Array, *, descriptors: bool = True) -> tuple[float, int]:
-    """The share of their keypoints that we find too, and how many others we find that are as strong."""
+def _compare(theirs: Features, ours: Extractor, image: Array, *, is_baked: bool = False) -> tuple[float, Features]:
+    """The share of their keypoints that we find too, and the others that we find that are as strong."""
     (found,) = ours.extract([(image, replace(BEST, max_keypoints=MAX_KEYPOINTS))])
     same = _distances(theirs, found) < 0.01
-    (shared,) = np.nonzero(same.any(axis=0))
-    extra = int(shared[-1]) + 1 - len(shared) if len(shared) else 0
-    if descriptors:
+    shared = same.any(axis=0)
+    is_extra = ~shared & (np.arange(len(found)) < np.flatnonzero(shared).max(initial=0))
+    if is_baked:
+        # The size that it was traced at may bound its keypoints too.
+        is_extra &= (found.keypoints <= theirs.keypoints.max(axis=0, initial=0)).all(axis=1)
+    else:
         same &= _unit(theirs).T @ found.descriptors > 0.999
-    return float(same.any(axis=1).sum() / max(len(theirs), 1)), extra
+    return float(same.any(axis=1).sum() / max(len(theirs), 1)), found[is_extra]
+
+
+def _cleared_border(source: Source, found: FoundSuperPoint, trial: _Trial) -> int:
+    if not trial.found or found.candidates is None:
+        return 0
+    photo = trial.found[0][0]
+    inputs = _adapter(source, trial.wiring).model_inputs(photo)
+    (scores,), shape = (
+        source.original.run(inputs, [found.candidates]).values(),
+        np.array(photo.shape[:2]) // CELL * CELL,
+    )
+    if scores.size != shape.prod():
+        return 0
+    # It is cleared with -1, or like the points that NMS took out.
+    rows, columns = np.nonzero((scores >= 0 if scores.min() < 0 else scores > 0).reshape(shape))
+    return int(min(rows.min(), columns.min())) if len(rows) else 0
+
+
+def _require_same_border(border: int, theirs: Features, extra: Features) -> None:
+    def margins(features: Features) -> Array:
+        last = np.array(features.image_size) // CELL * CELL - 1
+        return np.asarray(np.minimum(features.keypoints, last - features.keypoints).min(axis=1))
+
+    nearest = margins(theirs).min()
+    if nearest < border:
+        raise NotLiftable(f"it keeps keypoints within {border} pixels of an edge")
+    if (margins(extra) < nearest).any() or len(extra) > (1 - REQUIRED) * len(theirs):
+        raise NotLiftable(f"it leaves out {len(extra)} keypoints of a photo that SuperPoint keeps")
 
 
 def _distances(first: Features, second: Features) -> Array:
@@ -185,9 +234,14 @@ def _as_exported(source: Source, trial: _Trial) -> StudiedExtractor:
     form = AsExported(source, wiring, Profile({spec.name: shapes}, {}), [adapter.model_inputs(image)])
     detector = OWN_COLOUR_DETECTOR if adapter.takes_colour else OWN_DETECTOR
     if "descriptor_map" in wiring.roles.values():
-        return StudiedExtractor(form, detector, width, BEST.max_keypoints, SUPERPOINT_THRESHOLD, adapter)
+        threshold = 0 if "reliability_map" in wiring.roles.values() else SUPERPOINT_THRESHOLD
+        return StudiedExtractor(form, detector, width, BEST.max_keypoints, threshold, adapter)
     # It has chosen its keypoints already.
-    return StudiedExtractor(form, detector, width, MAX_KEYPOINTS, 0, adapter)
+    names, lowest = {role: name for name, role in wiring.roles.items()}, 0.0
+    if "scores" in names:
+        points = names.get("keypoints") or names["keypoints_yx"]
+        lowest = applied_threshold(source, form.samples[0], points, features.scores)
+    return StudiedExtractor(form, detector, width, MAX_KEYPOINTS, lowest, adapter, lowest)
 
 
 def _with_side_multiple(source: Source, wiring: Wiring, image: Array) -> Wiring:

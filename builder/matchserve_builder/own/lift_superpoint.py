@@ -9,6 +9,7 @@ from matchserve_builder.graphs.superpoint import NMS_RADII
 from matchserve_builder.own.source import NotLiftable
 from matchserve_builder.weights.superpoint import CONVOLUTIONS
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.extractors.tiles import BORDER
 from matchserve_runtime.own.dense import NMS_RADIUS
 
 ENCODER = ("1a", "1b", "2a", "2b", "3a", "3b", "4a", "4b")
@@ -23,6 +24,9 @@ class FoundSuperPoint:
     descriptor_map: str
     nms_radius: int
     align_corners: bool
+    # In pixels. An export may instead clear a wider one in `candidates`, the map that it picks keypoints from.
+    border: int
+    candidates: str | None
     # None where the export has none.
     keypoint_threshold: float | None
     max_keypoints: int | None
@@ -54,15 +58,25 @@ def find_superpoint(flow: Flow) -> FoundSuperPoint:
         raise NotLiftable(f"its NMS radius is {radius}, and ours can be {NMS_RADII[0]} to {NMS_RADII[-1]}")
     limit = _second_operand(flow, flow.after(cells, "TopK"))
     selection = flow.after(cells, "NonZero")
+    comparison = flow.before(selection.input[0], "Greater") if selection else None
+    chooser = comparison or flow.after(cells, "TopK")
     return FoundSuperPoint(
         weights,
         cells,
         descriptors,
         nms_radius=radius,
         align_corners=bool(attributes_of(sampler).get("align_corners", 0)) if sampler else True,
-        keypoint_threshold=_second_operand(flow, flow.before(selection.input[0], "Greater") if selection else None),
+        border=_stated_border(flow, selection.output[0]) if selection else BORDER,
+        candidates=chooser.input[0] if chooser else None,
+        keypoint_threshold=_second_operand(flow, comparison),
         max_keypoints=None if limit is None else int(limit),
     )
+
+
+def _stated_border(flow: Flow, positions: str) -> int:
+    node = flow.after(positions, "Greater", "GreaterOrEqual")
+    bound = _second_operand(flow, node)
+    return int(bound) + (node.op_type == "Greater") if node and bound and bound >= 1 else BORDER
 
 
 def _second_operand(flow: Flow, node: onnx.NodeProto | None) -> float | None:

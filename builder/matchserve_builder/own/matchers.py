@@ -13,6 +13,7 @@ from matchserve_builder.graphs.superglue import fused_superglue, superglue_graph
 from matchserve_builder.own import matcher_roles
 from matchserve_builder.own.lift_superglue import FoundSuperGlue, find_superglue
 from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.own.thresholds import applied_threshold
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines import Runner
 from matchserve_runtime.engines.onnx_runtime import OnnxRunner
@@ -45,6 +46,8 @@ class StudiedMatcher:
     takes_fewer: bool = True
     # The counts to check at, if it was exported at a fixed size.
     fixed_counts: list[int] = field(default_factory=list)
+    # The one that it applies itself, if it runs as exported.
+    lowest_threshold: float = 0
 
 
 def run_pair(runner: Runner, pair: Pair) -> Tensors:
@@ -89,10 +92,10 @@ class UsersMatcher:
         counts = [fixed or len(side) for fixed, side in zip(self.fixed_counts, (pair.first, pair.second), strict=True)]
         given = self._source.original.run(inputs)
         outputs = matcher_roles.output_roles(self._source, given, counts)
-        wiring = Wiring(self._roles | outputs, self._frame)
+        wiring = Wiring(self._roles | self._source.with_unused(outputs), self._frame)
         theirs = OwnMatcher(self._source.original.run, self._inputs, wiring)
         with self._source.blaming_roles():
-            run_pair(OwnMatcher(lambda _: given, self._inputs, wiring), pair)
+            matched = run_pair(OwnMatcher(lambda _: given, self._inputs, wiring), pair)
         report(f"Matcher: {wiring.summary}")
         # A model that picks its matches has applied a threshold of its own.
         threshold = USUAL_THRESHOLD if "log_assignment" in outputs.values() else 0
@@ -110,11 +113,23 @@ class UsersMatcher:
                 how = f"and takes exactly {counts[0]} and {counts[1]} keypoints, since it has no masks"
             report(f"Matcher: runs as exported, {how}. It is not lifted, because {reason}")
         form = AsExported(self._source, wiring, self._profile(features, inputs), [inputs])
+        if lowest := self._own_threshold(inputs, outputs, matched):
+            report(f"Matcher: its own threshold is {lowest:g}, which a request can raise")
+        studied = StudiedMatcher(form, lowest or threshold, theirs, lowest_threshold=lowest)
         if not is_fixed:
-            return StudiedMatcher(form, threshold, theirs)
+            return studied
         # With masks, the check must leave room for padding.
         checked = [count * 3 // 4 if theirs.is_masked else count for count in counts]
-        return StudiedMatcher(form, threshold, theirs, min(counts), theirs.is_masked, checked)
+        return replace(studied, capacity=min(counts), takes_fewer=theirs.is_masked, fixed_counts=checked)
+
+    def _own_threshold(self, inputs: Tensors, outputs: dict[str, str], matched: Tensors) -> float:
+        names = {role: name for name, role in outputs.items()}
+        if "log_assignment" in names:
+            return 0
+        kept = matched["matches0"][0] >= 0
+        if names.keys() & {"matching_scores0", "pair_scores"}:
+            kept = matched["matching_scores0"][0][kept]
+        return applied_threshold(self._source, inputs, names.get("matches0") or names["pairs"], kept)
 
     def _model_inputs(self, pair: Pair) -> Tensors:
         adapter = OwnMatcher(self._source.original.run, self._inputs, Wiring(self._roles, self._frame))

@@ -13,6 +13,8 @@ from matchserve_runtime.features import Features
 
 # About what each view holds at its own size.
 KEYPOINTS_IN_A_VIEW = 2048
+# Of the copied view: how far a keypoint moves in the ranking, the norms of noise, and the share that is not copied.
+RANK_CHANGE, NOISE, UNMATCHED = 20, (0.1, 0.7), 0.25
 
 
 def views(keypoints: int = 0) -> list[Array]:
@@ -24,14 +26,27 @@ def views(keypoints: int = 0) -> list[Array]:
 def stand_in_features(images: list[Array], width: int, count: int) -> list[Features]:
     """For a matcher that comes without its extractor: SIFT, centred and turned into unit vectors of its width.
 
-    Learned matchers mostly compare descriptors with each other, so they find real matches in these too.
+    Weights trained on another detector match little of that between real views. So most of the second view is a
+    moved copy of the first, with more or less noise, and the rest is its own and has no partners.
     """
+    random = np.random.default_rng(0)
     found = RootSift().extract([(image, replace(check.SETTINGS, max_keypoints=count)) for image in images])
     mean = np.hstack([features.descriptors for features in found]).mean(axis=1, keepdims=True)
     size = max(width, DESCRIPTOR_WIDTH)
-    rotation = np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))[0][:width, :DESCRIPTOR_WIDTH]
-    turned = [(rotation @ (features.descriptors - mean)).astype(np.float32) for features in found]
-    return [
-        replace(features, descriptors=descriptors / np.linalg.norm(descriptors, axis=0))
-        for features, descriptors in zip(found, turned, strict=True)
-    ]
+    rotation = np.linalg.qr(random.standard_normal((size, size)))[0][:width, :DESCRIPTOR_WIDTH]
+    length = min(map(len, found))
+    first, second = (replace(one, descriptors=_unit(rotation @ (one.descriptors - mean)))[:length] for one in found)
+
+    copy = first[np.argsort(np.arange(length) + random.normal(0, RANK_CHANGE, length))]
+    noise = _unit(random.standard_normal((width, length))) * random.uniform(*NOISE, length)
+    turn = cv2.getRotationMatrix2D((second.image_size[0] / 2, second.image_size[1] / 2), 6, 0.75)
+    is_own = random.random(length) < UNMATCHED
+    keypoints = np.where(is_own[:, None], second.keypoints, cv2.transform(copy.keypoints[None], turn)[0])
+    descriptors = np.where(is_own, second.descriptors, _unit(copy.descriptors + noise))
+    # Learned detectors' scores are mostly probabilities, and SIFT's are far smaller.
+    scores = first.scores / first.scores.max() / 2
+    return [replace(first, scores=scores), Features(keypoints, scores, descriptors, second.image_size)]
+
+
+def _unit(columns: Array) -> Array:
+    return np.asarray(columns / np.linalg.norm(columns, axis=0), np.float32)

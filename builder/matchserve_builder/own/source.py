@@ -38,9 +38,14 @@ class Source:
         return Flow(self.original.model.graph)
 
     def accept(self, name: str, role: str) -> bool:
-        if name in self.tensors and role in self._allowed_roles:
+        is_input = any(tensor.name == name for tensor in self._model.graph.input)
+        if name in self.tensors and role in self._allowed_roles and not (is_input and role == "unused"):
             self.told[name] = role
         return self.told.get(name) == role
+
+    def with_unused(self, roles: dict[str, str]) -> dict[str, str]:
+        """So that the report names every output."""
+        return roles | {tensor.name: "unused" for tensor in self._model.graph.output if tensor.name not in roles}
 
     @contextlib.contextmanager
     def blaming_roles(self) -> Iterator[None]:

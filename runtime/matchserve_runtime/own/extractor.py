@@ -74,7 +74,10 @@ class OwnExtractor:
             return Features.none(self._descriptor_width, size)
         found = self._run(self.model_inputs(image))
         outputs = {role: found[name].astype(np.float32) for name, role in self._wiring.roles.items() if name in found}
-        if "descriptor_map" in outputs:
+        if "reliability_map" in outputs:
+            heat = _heat(outputs)
+            keypoints, scores = dense.reliable_peaks(heat, _last(outputs["reliability_map"], 2))
+        elif "descriptor_map" in outputs:
             heat = _heat(outputs)
             keypoints, scores = dense.peaks(heat)
         else:
@@ -84,7 +87,9 @@ class OwnExtractor:
 
         (usable,) = np.nonzero((scores > settings.keypoint_threshold) & (keypoints < seen).all(axis=1))
         best = usable[np.argsort(-scores[usable], kind="stable")][: settings.max_keypoints]
-        if "descriptor_map" in outputs:
+        if "reliability_map" in outputs:
+            descriptors = dense.sample_bicubic(_last(outputs["descriptor_map"], 3), keypoints[best], heat.shape[::-1])
+        elif "descriptor_map" in outputs:
             table = _last(outputs["descriptor_map"], 3)
             descriptors = dense.sample(table, keypoints[best], max(1, round(heat.shape[1] / table.shape[2])))
         elif "descriptor_rows" in outputs:

@@ -11,14 +11,14 @@ OWN_DETECTOR, OWN_COLOUR_DETECTOR = "own", "own-rgb"
 EXTRACTOR_INPUTS = ("image", "image_channels_last")
 EXTRACTOR_OUTPUTS = (
     "keypoints", "keypoints_yx", "scores", "descriptor_rows", "descriptor_columns",
-    "score_map", "score_cells", "descriptor_map",
+    "score_map", "score_cells", "reliability_map", "descriptor_map", "unused",
 )  # fmt: skip
 # These take a side, 0 or 1, at the end.
 MATCHER_INPUTS = (
     "keypoints", "scores", "descriptor_rows", "descriptor_columns", "width_height", "height_width", "image", "mask",
 )  # fmt: skip
 MATCHER_OUTPUTS = (
-    "matches0", "matching_scores0", "matching_scores1", "pairs", "pair_scores", "log_assignment",
+    "matches0", "matching_scores0", "matching_scores1", "pairs", "pair_scores", "log_assignment", "unused",
 )  # fmt: skip
 # What keypoints are divided by once they are centred, as a share of the image's long side.
 KEYPOINT_FRAMES = {"pixels": None, "superglue": 0.7, "lightglue": 0.5}
@@ -26,7 +26,7 @@ KEYPOINT_FRAMES = {"pixels": None, "superglue": 0.7, "lightglue": 0.5}
 
 @dataclass(frozen=True)
 class Wiring:
-    # By tensor name. An output that is left out is ignored.
+    # By tensor name. Every output has a role, if only "unused".
     roles: dict[str, str]
     keypoint_frame: str = "pixels"
     # An extractor's image is padded to a multiple of this.
