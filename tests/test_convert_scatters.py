@@ -145,7 +145,7 @@ def test_tensorrt_gets_no_scatter_within_a_body_that_may_repeat(converted, tmp_p
         # In the first two, the indices meet only where n is 12.
         ("at = Identity(fixed)", {"fixed": [6, -6]}),
         ("n = Shape(x)  last = Mod(n, six)  at = Concat <axis = 0> (zero, last)", {"six": [6], "zero": [0]}),
-        ("whole = Cast <to = 7> (x)  at, ranks = TopK(whole, two)", {"two": [2]}),
+        ("whole = Cast <to = 7> (x)  at, ranks = TopK <axis = 0> (whole, two)", {"two": [2]}),
     ],
 )
 def test_indices_that_repeat_on_no_sample_are_not_taken_for_distinct(converted, tmp_path, indices, weights):
