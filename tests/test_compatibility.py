@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tritonclient.grpc as triton
 
 from matchserve import Client
 from matchserve_builder.build import build
@@ -13,6 +14,7 @@ from matchserve_builder.convert.original import open_session
 from matchserve_runtime.store.stored import read_description, stored_folders
 from matchserve_server.launch.server import running_server
 from support import graphs
+from support.plain import file_tensor, inputs_of
 from support.public_names import public_names
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -30,12 +32,12 @@ def test_every_public_name_is_still_offered_and_nothing_more_is_required(sift_re
     assert (lost, demanded) == (set(), set())
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("version-1")
-    shutil.unpack_archive(FIXTURES / "version-1.tar.gz", folder)
+@pytest.fixture(scope="module", params=[1, 2])
+def stored(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(FIXTURES / f"version-{request.param}.tar.gz", folder)
     for description in folder.glob("model_repository/*/1/manifest.json"):
-        assert json.loads(description.read_text())["format_version"] == 1
+        assert json.loads(description.read_text())["format_version"] == request.param
     return folder
 
 
@@ -71,6 +73,19 @@ def test_a_stored_model_gives_the_file_that_it_gave(stored, old_client, tmp_path
     ):
         matches.save(tmp_path / "match.npz")
         assert_same_arrays(tmp_path / "match.npz", stored / "match.npz")
+
+
+def test_a_stored_models_answers_carry_the_pipelines_fingerprint_and_plain_callers_see_no_change(
+    stored, old_url, old_client
+):
+    photo, built = stored / "photos/a.png", read_description(stored / "model_repository/sift/1")
+    features = old_client.extract(photo, "sift")
+    results = features, old_client.match(photo, photo, "sift"), old_client.match_features(features, features, "sift")
+    assert {(one.computed_by, one.fingerprint) for one in results} == {("onnxruntime fp32", built.result_fingerprint)}
+    assert old_client.identify("sift")[1] == built.result_fingerprint != built.fingerprint
+    with triton.InferenceServerClient(old_url) as plain:
+        answer = plain.infer("sift_extract", inputs_of({"image": file_tensor(photo.read_bytes())}))
+    assert answer.as_numpy("computed_by").item() == b"onnxruntime fp32"
 
 
 def test_a_users_own_matcher(stored, old_client):

@@ -25,6 +25,7 @@ def build(
     backend: str = PYTHON_BACKEND,
     no_kernels: bool = False,
     force: bool = False,
+    overwrite: bool = False,
     report: Report = lambda _: None,
 ) -> Manifest:
     recipe, name = find_preset(preset), preset if name is None else name
@@ -70,6 +71,7 @@ def build(
         repository,
         chosen,
         force=force,
+        overwrite=overwrite,
         report=report,
     )
 

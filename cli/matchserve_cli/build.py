@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 
 from matchserve_cli import own_models
-from matchserve_cli.common import DEFAULT_PRESET, add_repository_option, user_path
+from matchserve_cli.common import DEFAULT_PRESET, add_overwrite_option, add_repository_option, user_path
 
 # The options that presets and a user's own files have in common.
-CHOICES = ("engine", "precision", "backend", "no_kernels", "force")
+CHOICES = ("engine", "precision", "backend", "no_kernels", "force", "overwrite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-kernels", action="store_true", help="let TensorRT run all of each network, without our fused kernels"
     )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
+    add_overwrite_option(parser)
     own_models.add_arguments(parser)
 
 

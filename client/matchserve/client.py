@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from matchserve import images, many
-from matchserve.connection import DEFAULT_PORT, BuildChanged, Connection, Deadline, Tensors, UnknownModel
+from matchserve.connection import DEFAULT_PORT, Connection, Deadline, Tensors, UnknownModel, require_one_build
 from matchserve.direct import Direct, file_of
 from matchserve.errors import InputError, MatchserveError
 from matchserve.images import ImageLike
@@ -194,8 +194,7 @@ class Client:
         probes = range(1 if self._connection.is_local else SERVERS_COMPARED)
         answers = [self._send_features("cached", model, None, timeout, NO_KEYPOINTS) for _ in probes]
         name, fingerprints = answers[0][0], {origin_of(answer)["fingerprint"] for _, answer in answers}
-        if len(fingerprints) > 1:
-            raise BuildChanged(name)
+        require_one_build(name, *fingerprints)
         if not (fingerprint := fingerprints.pop()):
             raise MatchserveError(f"the server at {self._connection.url} has an older matchserve; upgrade it")
         return name, fingerprint

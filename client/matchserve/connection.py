@@ -54,6 +54,12 @@ class BuildChanged(MatchserveError):
         )
 
 
+def require_one_build(model: str, *fingerprints: str | None) -> None:
+    """For work that combines answers."""
+    if len(set(fingerprints)) > 1:
+        raise BuildChanged(model)
+
+
 class Connection:
     def __init__(
         self,

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from matchserve.connection import BuildChanged, NotCached, UnknownModel
+from matchserve.connection import NotCached, UnknownModel, require_one_build
 from matchserve.errors import InputError
 from matchserve.results import Features, Matches
 from matchserve.tensors import feature_tensors, matches_between, origin_of
@@ -99,8 +99,7 @@ class ServerCache:
         # Features from another model are the caller's own choice.
         made = {side.features.fingerprint for side in sides if side.features.model == model} - {None}
         self._fingerprints.update(made | {origin_of(answer)["fingerprint"]})
-        if len(self._fingerprints) > 1:
-            raise BuildChanged(model)
+        require_one_build(model, *self._fingerprints)
         for side, key in zip(sides, answer["cached_keys"].flat, strict=True):
             side.entry.key = key
         return [

@@ -32,6 +32,9 @@ class Settings:
     resize: tuple[int, ...] = ()
     # How an image is shrunk. Enlarging is always bilinear.
     resize_filter: str = AREA
+    # The thresholds that a user's own export applies within its graph, so that lower ones would have no effect.
+    lowest_keypoint_threshold: float = 0
+    lowest_match_threshold: float = 0
 
     def overridden(self, parameters: Mapping[str, object], accepted: Collection[str]) -> "Settings":
         """Numbers may come as text, since perf_analyzer cannot send a float parameter."""
@@ -57,7 +60,14 @@ def _overridden(settings: Settings, **parameters: object) -> Settings:
         "resize": _resize,
         "resize_filter": _resize_filter,
     }
-    return dataclasses.replace(settings, **{name: readers[name](value) for name, value in parameters.items()})
+    chosen = {name: readers[name](value) for name, value in parameters.items()}
+    for name in chosen.keys() & {"keypoint_threshold", "match_threshold"}:
+        if chosen[name] < (lowest := getattr(settings, f"lowest_{name}")):
+            raise BadInput(
+                f"{name} is {chosen[name]:g}, and this model's ONNX file applies {lowest:g} itself; "
+                "give at least that, or export it with a lower one"
+            )
+    return dataclasses.replace(settings, **chosen)
 
 
 def _number(value: object) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import Client
+from matchserve.connection import require_one_build
 from matchserve.errors import InputError
 from matchserve.ordered import in_order
 from matchserve.photo_sets import metrics
@@ -58,7 +59,9 @@ def evaluate(
     progress: Progress,
 ) -> dict[str, Any]:
     """The report, ready for JSON. Its figures are percentages, each a mean over the pairs."""
-    model, _ = client.identify(model)
+    model, fingerprint = client.identify(model)
+    # Published figures come from the pixels that SuperGlue's authors used.
+    settings = {"resize_filter": "linear", **settings}
     extraction, matching = split_settings(settings)
     computed_by = set()
 
@@ -71,6 +74,7 @@ def evaluate(
             except UnusablePhoto as error:
                 return name, str(error)
         matches = client.match_features(sides[0], sides[1], model, **matching)
+        require_one_build(model, fingerprint, matches.fingerprint, *(side.fingerprint for side in sides))
         computed_by.add(matches.computed_by)
         return _score(pair, truth, sides, matches)
 

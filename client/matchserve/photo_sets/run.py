@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import IN_FLIGHT, Client
+from matchserve.connection import require_one_build
 from matchserve.errors import InputError
 from matchserve.ordered import in_order
 from matchserve.photo_sets.checkpoints import Checkpoints
@@ -48,7 +49,7 @@ class Run:
         self._reused: set[str] = set()
         self._settings = settings
         self._in_flight = in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.model))
-        self._checkpoints = Checkpoints(self._store, client, self.model, self._fingerprint)
+        self._checkpoints = Checkpoints(self._store)
         self._extraction, self._matching = split_settings(settings)
         self.computed_by: str | None = None
         self.photos = self.photos_reused = self.pairs = self.pairs_reused = self.matches = 0
@@ -124,6 +125,8 @@ class Run:
                     self._progress.skip(name, str(outcome))
                     continue
                 key, features = outcome
+                if features is not None:
+                    require_one_build(self.model, self._fingerprint, features.fingerprint)
                 ids[name] = known[key] if features is None else self._store.add_features(key, features)
                 self._checkpoints.save_if_due()
                 if features is None:
@@ -150,6 +153,7 @@ class Run:
                 self.pairs_reused += arrays is not None
                 if arrays is None:
                     matches = next(results)
+                    require_one_build(self.model, self._fingerprint, matches.fingerprint)
                     store.add_matches(key_of(pair), matches)
                     self._checkpoints.save_if_due()
                     arrays = matches.matches0, matches.matching_scores0

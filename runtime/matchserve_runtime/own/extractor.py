@@ -8,9 +8,10 @@ import numpy as np
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
+from matchserve_runtime.imaging.views import view_of
 from matchserve_runtime.own import dense
 from matchserve_runtime.own.wiring import Wiring
-from matchserve_runtime.settings import Settings
+from matchserve_runtime.settings import AREA, Settings
 from matchserve_runtime.store.manifest import TensorSpec
 
 # Smaller images are padded to this, which any network's pooling survives.
@@ -37,12 +38,12 @@ class OwnExtractor:
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         return [self._extract(image, settings) for image, settings in images]
 
-    def model_inputs(self, image: Array) -> Tensors:
+    def model_inputs(self, image: Array, resize_filter: str = AREA) -> Tensors:
         """An image is resized along an axis that the model fixes, and padded along the others."""
         width, height = self._size_for(image)
         if max(width, height) > LARGEST_SIDE and not isinstance(self._width, int):
             raise BadInput(f"this extractor takes images up to {LARGEST_SIDE} pixels long; ask for a smaller resize")
-        pixels = cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
+        pixels = view_of((image.shape[1], image.shape[0]), 1, (width, height), resize_filter).render(image)
         if (pixels.ndim == 3) != self.takes_colour:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB if self.takes_colour else cv2.COLOR_RGB2GRAY)
         margins = [(0, self._margin(*axis)) for axis in ((self._height, height), (self._width, width))]
@@ -69,9 +70,12 @@ class OwnExtractor:
         size, seen = (image.shape[1], image.shape[0]), self._size_for(image)
         if image.min() == image.max():
             return Features.none(self._descriptor_width, size)
-        found = self._run(self.model_inputs(image))
+        found = self._run(self.model_inputs(image, settings.resize_filter))
         outputs = {role: found[name].astype(np.float32) for name, role in self._wiring.roles.items() if name in found}
-        if "descriptor_map" in outputs:
+        if "reliability_map" in outputs:
+            heat = _heat(outputs)
+            keypoints, scores = dense.reliable_peaks(heat, _last(outputs["reliability_map"], 2))
+        elif "descriptor_map" in outputs:
             heat = _heat(outputs)
             keypoints, scores = dense.peaks(heat)
         else:
@@ -81,7 +85,9 @@ class OwnExtractor:
 
         (usable,) = np.nonzero((scores > settings.keypoint_threshold) & (keypoints < seen).all(axis=1))
         best = usable[np.argsort(-scores[usable], kind="stable")][: settings.max_keypoints]
-        if "descriptor_map" in outputs:
+        if "reliability_map" in outputs:
+            descriptors = dense.sample_bicubic(_last(outputs["descriptor_map"], 3), keypoints[best], heat.shape[::-1])
+        elif "descriptor_map" in outputs:
             table = _last(outputs["descriptor_map"], 3)
             descriptors = dense.sample(table, keypoints[best], max(1, round(heat.shape[1] / table.shape[2])))
         elif "descriptor_rows" in outputs:

@@ -20,12 +20,13 @@ import psutil
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Built
 from matchserve_runtime.store.replacement import whole_models
-from matchserve_runtime.store.repository import Role, build_name, require_folder
+from matchserve_runtime.store.repository import require_folder
 from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
 from matchserve_server.launch.servable import servable
 from matchserve_server.launch.triton_options import triton_options, with_absolute_paths
+from matchserve_server.triton_configs import steps_of
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900
@@ -152,7 +153,7 @@ def explanation(log: Iterable[str], built: Mapping[str, Built]) -> str | None:
         return ours[1]
     for name, reason in LOAD_FAILURE.findall(text):
         if name in built:
-            return f"Triton cannot load {name} ({reason}); rebuild it with `{built[name].rebuild_command} --force`"
+            return f"Triton cannot load {name} ({reason}); rebuild it with `{built[name].rebuild_command} --overwrite`"
     return None
 
 
@@ -177,7 +178,7 @@ def running_server(
     on_log: LogListener | None = None,
     shared_memory: bool = False,
 ) -> Iterator[Server]:
-    """Serve a repository, or `only` those of its Triton models, and enter once they are ready.
+    """Serve a repository, or `only` those of its Triton models with their steps, and enter once they are ready.
 
     Without `endpoints` the server is private: gRPC alone, on a free loopback port, and stopped without delay.
     `shared_memory` lets every caller register files of /dev/shm, as perf_analyzer does.
@@ -186,21 +187,14 @@ def running_server(
     with contextlib.ExitStack() as running:
         # Builds wait meanwhile, or Triton could load some of a model's folders before one and some after.
         with whole_models(repository) as found:
-            models = {name: folder for name, folder in found.items() if only is None or name in _with_direct(only)}
+            wanted = (
+                {*only, *(step for name in only if name in found for step in steps_of(found[name]))} if only else found
+            )
+            models = {name: folder for name, folder in found.items() if name in wanted}
             server = running.enter_context(
                 server_of(models, servable(models), repository, endpoints, extra_options, on_log, None, shared_memory)
             )
         yield server
-
-
-def _with_direct(models: Sequence[str]) -> set[str]:
-    """NAME and NAME_extract only hand their requests on."""
-    builds = [build_name(model) for model in models]
-    return {*models} | {
-        Role.DIRECT.model_name(build)
-        for build, model in zip(builds, models, strict=True)
-        if model in (build, Role.EXTRACT.model_name(build))
-    }
 
 
 @contextlib.contextmanager

@@ -22,7 +22,8 @@ WITH_A_PATH = re.compile(
 
 def triton_options(endpoints: Endpoints, given: Sequence[str], *, shared_memory: bool) -> list[str]:
     """Ours, which go with those `given`. An API that those restrict keeps the user's key."""
-    options = endpoints.options()
+    # Else gRPC hangs up on a caller that pings more than once in five minutes, as ours do to notice a lost server.
+    options = [*endpoints.options(), "--grpc-http2-max-ping-strikes=0"]
     for service, option in RESTRICTING.items():
         closed = [*DIAGNOSTICS, *([] if shared_memory else [SHARED_MEMORY])]
         if service == "http" and endpoints.tls and endpoints.tls.client_ca:
