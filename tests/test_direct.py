@@ -145,7 +145,7 @@ def test_a_caller_without_the_token_learns_only_an_address_and_a_wrong_message_i
         for name in "0" * 32, str(files[0]), "":
             assert list(handed(url, {"region": name, "tensors": {"file": whole}, "sent": 0})) == ["address"]
         for place in ["uint8", [1, 2**40], 0], ["uint8", [1, 9], -1], ["object", [1, 1], 0], ["uint8", [], 0], 7:
-            with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT.*handoff is not a message"):
+            with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*handoff is not a message"):
                 handed(url, {"region": token, "tensors": {"file": place}, "sent": 0})
 
 

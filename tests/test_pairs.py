@@ -18,6 +18,7 @@ import pycolmap
 import pytest
 from PIL import ExifTags, Image
 
+from matchserve import Client
 from support import scene
 from support.counting import requests_to
 from support.in_process import matchserve_here as matchserve
@@ -70,10 +71,17 @@ def assert_saved(path, matches):
         np.testing.assert_allclose(saved["match_confidence"], matches.matching_scores0, atol=1e-4)
 
 
-def test_each_photo_is_extracted_once_and_each_file_is_what_match_gives(pairs, folder, out, client, url):
-    before = requests_to(url, "sift_extract")
+@pytest.fixture
+def extracted(monkeypatch):
+    """The calls to `Client.extract`. The server's own count would include those that only offer it shared memory."""
+    calls, extract = [], Client.extract
+    monkeypatch.setattr(Client, "extract", lambda *given, **named: calls.append(given) or extract(*given, **named))
+    return calls
+
+
+def test_each_photo_is_extracted_once_and_each_file_is_what_match_gives(extracted, pairs, folder, out, client):
     result = pairs(folder, "--exhaustive", "--resize", 400, 300, "--match-threshold", 0.3)
-    assert requests_to(url, "sift_extract") - before == len(NAMES)
+    assert len(extracted) == len(NAMES)
     assert "6/6" in result.stderr
     assert "1 with .txt" in result.stderr
     files = index_of(out)
@@ -165,13 +173,13 @@ def test_a_list_counts_a_pair_and_its_reverse_once(pairs, folder, out, tmp_path)
     assert list(index_of(out)) == [("b/é1.png", "a/é1.png"), ("a/é2.jpg", "a/é2.jpg")]
 
 
-def test_a_run_redoes_only_what_has_changed(pairs, folder, out, client, url, room):
+def test_a_run_redoes_only_what_has_changed(extracted, pairs, folder, out, client, url, room):
     def work(*arguments):
-        before = [requests_to(url, f"sift_{role}") for role in ("extract", "matcher")]
+        # A run asks for the fingerprint with one empty pair.
+        before = requests_to(url, "sift_matcher") + 1
+        extracted.clear()
         pairs(folder, "--exhaustive", *arguments)
-        return [
-            requests_to(url, f"sift_{role}") - done for role, done in zip(("extract", "matcher"), before, strict=True)
-        ]
+        return [len(extracted), requests_to(url, "sift_matcher") - before]
 
     assert work() == [4, 6]
     untouched = snapshot(out)
@@ -312,15 +320,15 @@ def test_killed_at_random_points_and_resumed(url, tmp_path, greys, form):
     expected, out = visible_files(tmp_path / "unbroken"), tmp_path / "out"
 
     # Points in the work, not in time: among the 190 pairs, and once among the 20 photos, which no format affects.
-    stops = [("matcher", 40, signal.SIGINT), ("matcher", 80, signal.SIGKILL)]
+    stops = [("sift_matcher", 40, signal.SIGINT), ("sift_matcher", 80, signal.SIGKILL)]
     if form == "npz":
-        stops = [("extract", 10, signal.SIGKILL), ("matcher", 40, signal.SIGKILL), *stops]
-    for role, most, number in stops:
-        target = requests_to(url, f"sift_{role}") + chance.randint(most // 4, most)
+        stops = [("sift~direct", 16, signal.SIGKILL), ("sift_matcher", 40, signal.SIGKILL), *stops]
+    for model, most, number in stops:
+        target = requests_to(url, model) + chance.randint(most // 4, most)
         # Few at once, so that the signal comes before the end.
         command = [*COMMAND, *arguments, out, "--in-flight", "4"]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
-            while requests_to(url, f"sift_{role}") < target and process.poll() is None:
+            while requests_to(url, model) < target and process.poll() is None:
                 time.sleep(0.01)
             process.send_signal(number)
             assert "Traceback" not in process.stderr.read()

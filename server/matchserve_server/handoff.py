@@ -8,6 +8,7 @@ account's is heard. So nothing is ever opened by name, and no one else can read 
 import contextlib
 import fcntl
 import json
+import math
 import mmap
 import os
 import secrets
@@ -59,7 +60,7 @@ class Regions:
                 return None
             tensors = {name: _tensor(region, *place) for name, place in fields["tensors"].items()}
             return Handed(tensors, max(time.monotonic() - fields["sent"], 0))
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise BadInput(f"{INPUT} is not a message of matchserve.Client; send the tensors themselves") from error
 
     def _serve(self) -> None:
@@ -105,9 +106,10 @@ class Regions:
 
 
 def _tensor(region: mmap.mmap, dtype: str, shape: list[int], offset: int) -> Array:
-    if dtype not in TYPES:
-        raise ValueError(dtype)
-    return np.ndarray(shape, dtype, region, offset)
+    if dtype not in TYPES or len(shape) < 2 or min(shape) < 0:
+        raise ValueError(dtype, shape)
+    # Unlike the constructor, this holds a negative offset to the region too.
+    return np.frombuffer(region, dtype, math.prod(shape), offset).reshape(shape)
 
 
 def reply(answer: Tensors, **fields: str) -> Tensors:
