@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -27,11 +30,12 @@ from matchserve_runtime.plan import Canvas, ImageShapes, PairShapes
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import version_folder
+from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_runtime.tiles import BORDER, CELL, MARGIN, spans
 from support import authors
 from support.compare import assert_same_features, brute_force_ratio_test
 from support.lanes import queued_pipeline
+from support.running import installed_apart
 
 FEW = Settings(60, 0.005, 0.2, (96,), "linear")
 
@@ -214,3 +218,22 @@ def test_pairs_run_once_each_at_prepared_shapes(counts, fused):
         assert max(counts[index] for index in pairs) <= lengths["bucket"]
         assert fused or min(max(counts[index], 129) for index in pairs) > lengths["bucket"] // 2
     assert replace(shapes, exact=True, fused=False).plan([700]) == [({"batch": 1, "bucket": 700}, [0])]
+
+
+def test_the_runtime_matches_under_numpy_2_and_loads_nothing_of_triton(repository, photos):
+    script = """
+import sys, numpy
+from pathlib import Path
+from matchserve_runtime.imaging.photos import open_photo
+from matchserve_runtime.model import open_model
+from matchserve_runtime.pipeline import Pipeline, succeeded
+from matchserve_runtime.store.manifest import Manifest
+folder, *files = map(Path, sys.argv[1:])
+manifest = Manifest.read(folder)
+photos = [open_photo(file.read_bytes(), manifest.defaults, "photo") for file in files]
+first, _ = succeeded(Pipeline(open_model(manifest, folder)).match([(*photos, manifest.defaults)]).result()[0])
+print(numpy.__version__, (first.matches >= 0).sum() > 300, [name for name in sys.modules if "triton" in name.lower()])
+"""
+    command = [sys.executable, "-c", script, version_folder(repository, "sift", Role.DIRECT), *photos]
+    environment = os.environ | {"PYTHONPATH": str(installed_apart("numpy==2.2.6"))}
+    assert subprocess.check_output(command, env=environment, text=True) == "2.2.6 True []\n"
