@@ -6,7 +6,7 @@ from typing import Any
 
 from nvidia import nvimgcodec
 
-from cases import CASES
+from cases import CASES, MAIN
 from matchserve_runtime.devices.gpu import GpuDevice
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.ops.kernel_staging import KernelStaging
@@ -44,7 +44,7 @@ def run(part: Part) -> None:
     for name, kind in BACKENDS.items():
         decoders[f"nvJPEG, {name}"] = partial(theirs, nvimgcodec.Decoder(backends=[nvimgcodec.Backend(kind)]))
     part.wait_for_turn()
-    for case in {case.size: case for case in CASES if case.photos(part.folder)[0].exists()}.values():
+    for case in [case for case in CASES if case.keypoints == MAIN.keypoints and case.photos(part.folder)[0].exists()]:
         files = [photo.read_bytes() for photo in case.photos(part.folder)]
         for name, decode in decoders.items():
             for pairs in PAIRS:

@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import cv2
+import numpy as np
+
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.devices import Mark, Pending, Result
-from matchserve_runtime.extraction import Extraction, Task, Work
+from matchserve_runtime.extraction import GROUP_PHOTOS, Extraction, Task, Work
 from matchserve_runtime.features import Features
-from matchserve_runtime.imaging.photos import Photo
+from matchserve_runtime.imaging.photos import Photo, open_photo
 from matchserve_runtime.model import Model
 from matchserve_runtime.padding import require_finite
 from matchserve_runtime.plan import runs_within
@@ -75,6 +78,15 @@ class Pipeline:
         self._extraction = Extraction(model, self.timers)
         self._pair_shapes = model.pair_shapes
         self._in_flight: deque[Pending[list[Any]]] = deque()
+
+    def warm_up(self) -> None:
+        """A GPU compiles the staging kernels at their first use, which a request would otherwise wait a second for."""
+        model, settings = self.model, self.model.manifest.defaults
+        if not model.on_cpu and "extractor" in model.networks:
+            noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+            photo = open_photo(cv2.imencode(".jpg", noise)[1].tobytes(), settings, "noise")
+            self.extract([(photo, settings)] * 2 * GROUP_PHOTOS).result()
+        self.timers.reset()
 
     def lease(self) -> Lease:
         """For finding features in the cache and keeping them there, on the compute lane. Close it after the results."""

@@ -8,7 +8,10 @@
 // before those, to fall into step on.
 
 constexpr int CHUNK_BYTES = 16 * THREADS, LEADING_PIECES = THREADS - SPAN_PIECES;
-constexpr int QUICK_BITS = 10, LONGEST_CODE = 16, NO_CODE = 1 << 15 | LONGEST_CODE << 8;
+constexpr int QUICK_BITS = 10, LONGEST_CODE = 16;
+// A symbol is looked up as what it does: the bits that it takes with its value, above those the coefficients that it
+// moves on by, and above those the bits of its value.
+constexpr int END_OF_BLOCK = 64, NO_CODE = (END_OF_BLOCK + 1) << 5 | LONGEST_CODE;
 constexpr int FIRST_RESTART = 0xd0, END_OF_IMAGE = 0xd9;
 // libjpeg's SIMD code works in 16 bits, and no photo comes near this.
 constexpr int LARGEST_VALUE = 1 << 13;
@@ -82,14 +85,15 @@ struct Tables {
     byte symbols[6][256];
     unsigned short quick[6][1 << QUICK_BITS];
 
-    // A code's length, above its symbol.
     template <int SHORTEST, int LONGEST>
     __device__ int search(int table, unsigned bits) const {
         int length = SHORTEST;
 #pragma unroll
         for (int at = SHORTEST; at <= LONGEST; ++at) length += bits >> 16 >= limit[table][at - 1];
         if (length > LONGEST) return NO_CODE;
-        return length << 8 | symbols[table][((bits >> (32 - length)) + offset[table][length - 1]) & 255];
+        int symbol = symbols[table][((bits >> (32 - length)) + offset[table][length - 1]) & 255];
+        int size = symbol & 15, zeros = symbol >> 4;
+        return size << 12 | (table % 2 && size == 0 && zeros < 15 ? END_OF_BLOCK : zeros + 1) << 5 | (length + size);
     }
 
     __device__ void build(const Jpeg& jpeg) {
@@ -251,33 +255,36 @@ struct Decoder {
         if (WRITE) odd |= blocks < interval * interval_blocks;
         for (; bit < end; ++interval) {
             int boundary = interval < restart_count ? restarts[interval] : stream_bits, stop = min(end, boundary);
-            unsigned high = stream[bit / 32], low = stream[bit / 32 + 1], next = stream[bit / 32 + 2];
+            const unsigned* word = stream + bit / 32;
+            unsigned high = word[0], low = word[1], next = word[2];
+            int component = max(block - luma_blocks + 1, 0), table = 2 * component + (k > 0);
+            // An image takes as long as its longest run out of step, which one thread at a time goes through here.
             while (bit < stop) {
                 unsigned bits = __funnelshift_l(low, high, bit);
-                int component = max(block - luma_blocks + 1, 0), table = 2 * component + (k > 0);
                 int code = tables.quick[table][bits >> (32 - QUICK_BITS)];
                 if (code == NO_CODE) code = tables.search<QUICK_BITS + 1, LONGEST_CODE>(table, bits);
-                int length = code >> 8 & 31, size = code & 15, zeros = code >> 4 & 15;
+                int after = bit + (code & 31);
                 // An interval is filled to a whole byte with ones, and no code is all ones.
-                if (bit + length + size > boundary) break;
-                int value = bits << length >> 1 >> (31 - size);
-                if (2 * value < 1 << size) value -= (1 << size) - 1;
-                if (WRITE) odd |= code == NO_CODE || (size > 0 && k + zeros > 63);
+                if (after > boundary) break;
+                if ((after ^ bit) & 32) high = low, low = next, next = word[3], ++word;
+                bit = after;
+                int place = k + (code >> 5 & 127) - 1, size = code >> 12;
+                if (WRITE) odd |= code == NO_CODE || (size > 0 && place > 63);
+                if ((WRITE || k == 0) && block < kept_blocks) {
+                    int value = bits << ((code & 31) - size) >> 1 >> (31 - size);
+                    if (2 * value < 1 << size) value -= (1 << size) - 1;
 #pragma unroll
-                for (int channel = 0; channel < CHANNELS; ++channel)
-                    if (k == 0 && component == channel) value = progress.levels[channel] += value;
-                bool kept = block < kept_blocks;
-                if (WRITE && kept && value != 0) coefficients[(k + zeros) & 63] = value;
-                k = k > 0 && size == 0 && zeros < 15 ? 64 : k + zeros + 1;
-                if (k >= 64) {
-                    k = 0, ++blocks;
-                    if (++block == unit_blocks) block = 0;
-                    if (WRITE && kept) coefficients += 64;
-                    if (WRITE && blocks == all_blocks) return {};
+                    for (int channel = 0; channel < CHANNELS; ++channel)
+                        if (k == 0 && component == channel) value = progress.levels[channel] += value;
+                    if (WRITE && value != 0) coefficients[place & 63] = value;
                 }
-                int word = bit / 32;
-                bit += length + size;
-                if (bit / 32 != word) high = low, low = next, next = stream[word + 3];
+                k = place + 1, table |= 1;
+                if (k >= 64) {
+                    if (WRITE && block < kept_blocks) coefficients += 64;
+                    k = 0, block = block + 1 == unit_blocks ? 0 : block + 1;
+                    component = max(block - luma_blocks + 1, 0), table = 2 * component;
+                    if (++blocks == all_blocks && WRITE) return {};
+                }
             }
             if (bit >= end && bit < boundary) break;
             if (WRITE) odd |= k > 0 || boundary - bit >= 8 || blocks != (interval + 1) * interval_blocks;

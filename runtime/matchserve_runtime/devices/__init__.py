@@ -11,6 +11,8 @@ from matchserve_runtime.arrays import Array, Tensors
 
 # TensorRT asks this much of its scratch memory.
 ALIGNMENT = 512
+# The tensor that an op needs only while it runs. The ops of a network take turns with one.
+SCRATCH = "scratch"
 
 Result = TypeVar("Result")
 # The value of each named dimension, such as "batch".
@@ -108,7 +110,9 @@ class Network:
     recordable: bool = True
 
     def tensors(self, lengths: Lengths) -> dict[str, Spec]:
-        return dict(self.given(lengths)) | {name: spec for op in self.ops for name, spec in op.tensors(lengths).items()}
+        own = [op.tensors(lengths) for op in self.ops]
+        scratch = Spec((max(specs[SCRATCH].nbytes if SCRATCH in specs else 0 for specs in own),), "uint8")
+        return dict(self.given(lengths)) | {name: x for specs in own for name, x in specs.items()} | {SCRATCH: scratch}
 
 
 class Device(Protocol):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from matchserve_plugins.fused.assignment import Assignment
 from matchserve_plugins.fused.keypoints import Keypoints
-from matchserve_plugins.fused.operands import WIDTH, Addresses
+from matchserve_plugins.fused.operands import WIDTH, Addresses, Sizes
 from matchserve_plugins.fused.stem import Stem
 from matchserve_plugins.fused.transformer import Transformer
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.devices import Lengths, OnDevice, Op, Spec
+from matchserve_runtime.devices import SCRATCH, Lengths, OnDevice, Op, Spec, laid_out
 from matchserve_runtime.devices.gpu import GpuDevice
 from matchserve_runtime.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_runtime.settings import MAX_KEYPOINTS
@@ -17,11 +17,18 @@ from matchserve_runtime.settings import MAX_KEYPOINTS
 
 @dataclass(frozen=True)
 class Kernels:
-    tensors: Callable[[Lengths], Mapping[str, Spec]]
     launch: Callable[[Lengths, Addresses], None]
+    # What other ops or the pipeline use too, and the bytes of each tensor that only these kernels do.
+    shared: Callable[[Lengths], Mapping[str, Spec]]
+    private: Callable[[Lengths], Sizes] = lambda _: {}
+
+    def tensors(self, lengths: Lengths) -> dict[str, Spec]:
+        return {**self.shared(lengths), SCRATCH: Spec((laid_out(_bytes(self.private(lengths)))[1],), "uint8")}
 
     def enqueue(self, lengths: Lengths, at: OnDevice) -> None:
-        self.launch(lengths, {name: tensor.address for name, tensor in at.items()})
+        offsets, _ = laid_out(_bytes(self.private(lengths)))
+        private = {name: at[SCRATCH].address + offset for name, offset in offsets.items()}
+        self.launch(lengths, {name: tensor.address for name, tensor in at.items()} | private)
 
 
 def around_extractor(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
@@ -33,20 +40,23 @@ def around_extractor(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
         return lengths["batch"], lengths["height"], lengths["width"]
 
     def outputs(lengths: Lengths) -> dict[str, Spec]:
-        return _scratch(keypoints.sizes(*shape(lengths))) | {
+        return {
             "keypoints": Spec((lengths["batch"], MAX_KEYPOINTS, 2), "float32"),
             "scores": Spec((lengths["batch"], MAX_KEYPOINTS), "float32"),
             "descriptors": Spec((lengths["batch"], WIDTH, MAX_KEYPOINTS), "float16"),
         }
 
-    return [
-        Kernels(
-            lambda lengths: {"tile": Spec(shape(lengths), "uint8")} | _scratch(stem.sizes(*shape(lengths))),
-            lambda lengths, at: stem.enqueue(at, *shape(lengths), stream),
-        ),
-        plan,
-        Kernels(outputs, lambda lengths, at: keypoints.enqueue(at, *shape(lengths), stream)),
-    ]
+    before = Kernels(
+        lambda lengths, at: stem.enqueue(at, *shape(lengths), stream),
+        lambda lengths: {"tile": Spec(shape(lengths), "uint8")},
+        lambda lengths: stem.sizes(*shape(lengths)),
+    )
+    after = Kernels(
+        lambda lengths, at: keypoints.enqueue(at, *shape(lengths), stream),
+        outputs,
+        lambda lengths: keypoints.sizes(*shape(lengths)),
+    )
+    return [before, plan, after]
 
 
 def around_matcher(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
@@ -55,25 +65,23 @@ def around_matcher(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
     stream = device.compute.stream.handle
 
     def outputs(lengths: Lengths) -> dict[str, Spec]:
-        pairs, bucket = lengths["batch"], lengths["bucket"]
-        return _scratch(layers.sizes(2 * pairs, bucket)) | {
-            "matches": Spec((pairs, 2, bucket), "int32"),
-            "matching_scores": Spec((pairs, 2, bucket), "float32"),
-        }
+        shape = lengths["batch"], 2, lengths["bucket"]
+        return {"matches": Spec(shape, "int32"), "matching_scores": Spec(shape, "float32")}
 
     def match(lengths: Lengths, at: Addresses) -> None:
         layers.enqueue(at, 2 * lengths["batch"], lengths["bucket"], stream)
         assignment.enqueue(at, lengths["batch"], lengths["bucket"], stream)
 
+    before = Kernels(
+        lambda lengths, at: assignment.prepare(at, lengths["batch"], lengths["bucket"], stream),
+        lambda lengths: _bytes(assignment.sizes(lengths["batch"], lengths["bucket"])),
+    )
     return [
-        Kernels(
-            lambda lengths: _scratch(assignment.sizes(lengths["batch"], lengths["bucket"])),
-            lambda lengths, at: assignment.prepare(at, lengths["batch"], lengths["bucket"], stream),
-        ),
+        before,
         plan,
-        Kernels(outputs, match),
+        Kernels(match, outputs, lambda lengths: layers.sizes(2 * lengths["batch"], lengths["bucket"])),
     ]
 
 
-def _scratch(sizes: Mapping[str, int]) -> dict[str, Spec]:
+def _bytes(sizes: Sizes) -> dict[str, Spec]:
     return {name: Spec((size,), "uint8") for name, size in sizes.items()}

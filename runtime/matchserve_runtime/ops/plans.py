@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from matchserve_runtime.devices import Lengths, OnDevice, Spec
+from matchserve_runtime.devices import SCRATCH, Lengths, OnDevice, Spec
 from matchserve_runtime.devices.gpu import GpuDevice
 from matchserve_runtime.engines.plan import Plan
 from matchserve_runtime.ops.functions import specs_at
 from matchserve_runtime.store.manifest import Manifest
-
-SCRATCH = "TensorRT's scratch"
 
 
 class PlanOp:

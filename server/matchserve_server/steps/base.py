@@ -94,8 +94,8 @@ class Step(Answering[Job]):
         if on_gpu:
             reference = check.Reference.read(self.manifest, self._folder)
             log.info("check passed: %s", check.check_networks(pipeline, reference))
+        pipeline.warm_up()
         self.timers = pipeline.timers
-        self.timers.reset()
         return pipeline
 
     def origin(self, request: Request, rows: int = 1) -> Tensors:
