@@ -19,7 +19,7 @@ from matchserve_runtime.engines import requirements, tensorrt_library
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import version_folder
+from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.in_process import matchserve_here
@@ -69,7 +69,7 @@ def test_tensorrt_plans_build_without_a_gpu(no_gpu, small_check, preset, weights
     assert "KIND_GPU" in (built / f"{preset}_matcher/config.pbtxt").read_text()
     for role in manifest.networks:
         # A serialised engine starts with a mark, and then holds the version of the TensorRT that built it.
-        header = manifest.read_network(version_folder(built, preset), role)[:32]
+        header = manifest.read_network(version_folder(built, preset, Role.DIRECT), role)[:32]
         assert header.startswith(b"vtrt")
         assert bytes(map(int, manifest.engine_version.split("."))) in header
     with pytest.raises(Failure, match="no NVIDIA GPU is visible"):

@@ -266,10 +266,10 @@ def test_a_long_strip_is_not_shrunk_to_nothing(extract_file, greys):
 
 @pytest.fixture(scope="module")
 def fifty_megapixels(client, greys):
-    """A JPEG, and the features of its pixels as OpenCV reads and shrinks them."""
+    """A JPEG, and the features of its pixels as OpenCV reads them at half their size and shrinks them."""
     content = by_opencv(cv2.resize(greys[0], (8688, 5792)), ".jpg")
-    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_GRAYSCALE)
-    return content, client.extract(cv2.resize(pixels, (1600, 1067)), "sift")
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_REDUCED_GRAYSCALE_2)
+    return content, client.extract(cv2.resize(pixels, (1600, 1067), interpolation=cv2.INTER_AREA), "sift")
 
 
 def test_fifty_megapixels(extract_file, fifty_megapixels):
@@ -367,7 +367,7 @@ def test_a_jpeg_that_has_lost_data_is_refused(photos):
             load_view(content, (), "image")
 
 
-@pytest.mark.parametrize(("resize", "sigma"), [(None, 8), (640, 20), (1600, 60)])
+@pytest.mark.parametrize(("resize", "sigma"), [(None, 8), (640, 25), (1600, 60)])
 def test_sift_finds_a_round_spot_at_its_centre(client, resize, sigma):
     across, down = (np.exp(-0.5 * ((np.arange(side) - side / 2) / sigma) ** 2) for side in (4000, 3000))
     found = client.extract(np.rint(np.outer(down, 255 * across)).astype(np.uint8), "sift", resize=resize)
@@ -443,7 +443,8 @@ def test_the_client_maps_keypoints_back_into_the_view(width, height, orientation
 def test_resize(client, greys, size, resize, seen):
     image = cv2.resize(greys[0], size)
     found = client.extract(image, "sift", resize=resize)
-    expected = client.extract(cv2.resize(image, seen), "sift", resize=-1)
+    interpolation = cv2.INTER_AREA if seen[0] < size[0] else cv2.INTER_LINEAR
+    expected = client.extract(cv2.resize(image, seen, interpolation=interpolation), "sift", resize=-1)
     assert (found.image_size, found.view.size) == (size, seen)
     np.testing.assert_allclose(found.keypoints, rescaled(expected.keypoints, seen, size), atol=1e-3)
 

@@ -16,6 +16,7 @@ from matchserve_builder.own.matchers import UsersMatcher
 from matchserve_builder.own.source import Source
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
+from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.model import open_model
 from matchserve_runtime.pipeline import Pipeline, succeeded
 from matchserve_runtime.settings import EXTRACTION, MATCHING, Settings
@@ -211,9 +212,8 @@ def test_a_whole_superpoint_keeps_its_pixel_range_and_its_border(tmp_path, greys
     wide = np.hstack(greys)[100:263, :1003]
     with torch.inference_mode():
         expected, _, _ = the_authors_border(model, torch.tensor(wide / np.float32(255))[None, None])
-    (found,) = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector.extract(
-        [(wide, manifest.defaults)]
-    )
+    pipeline = Pipeline(open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)))
+    (found,) = pipeline.extract([(Photo.of_pixels(wide), manifest.defaults)]).result()
     assert sorted(found.keypoints.tolist()) == sorted(expected.tolist())
     assert len(found) > 200
 

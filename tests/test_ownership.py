@@ -68,7 +68,7 @@ def test_other_versions_and_added_files_stay(models):
     subprocess.run(["sha256sum", "--check", "--quiet", "matchserve.sha256"], cwd=models / "sift", check=True)
 
 
-@pytest.mark.parametrize("file", ["sift_pad/config.pbtxt", "sift/1/model.py", "sift_extract/1/manifest.json"])
+@pytest.mark.parametrize("file", ["sift_pad/config.pbtxt", "sift~direct/1/model.py", "sift_extract/1/manifest.json"])
 def test_an_edit_is_refused_before_any_work_and_overwrite_keeps_a_backup(models, file):
     written = (models / file).read_bytes()
     (models / file).write_bytes(written + b"\n")

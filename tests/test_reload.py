@@ -12,12 +12,14 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from matchserve import Client
+from matchserve import Client, MatchserveError
 from matchserve_builder.build import build
 from matchserve_builder.graphs.matching import PaddedPair
 from matchserve_builder.presets import PRESETS
 from matchserve_runtime.store.replacement import replace_folders
+from support.compare import best
 from support.in_process import matchserve_here
+from support.plain import PublicClient
 from support.serving import serving
 
 
@@ -71,32 +73,35 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
     with (
         serving(sift_repository, "--reload") as process,
         Client(process.url, reconnect_seconds=0) as client,
+        PublicClient(process.url, reconnect_seconds=0) as public,
         triton.InferenceServerClient(process.url) as plain,
     ):
         pair, fingerprints = [client.extract(image) for image in images], {client.identify()}
-        # One long run, whose keys the new cache does not know.
-        cached = client.match_many(itertools.repeat(pair), in_flight=2)
+        # A run that began with the old build must not go on with the new.
+        across, unmarked = client.match_many(itertools.repeat(pair), in_flight=1), [best(side, 4096) for side in pair]
+        next(across)
         calls = {
             "images": lambda: summary(client.match(*images)),
-            "features": lambda: summary(client.match_features(*pair)),
-            "cached": lambda: summary(next(cached)),
+            "public images": lambda: summary(public.match(*images)),
+            "features": lambda: summary(public.match_features(*pair)),
+            "cached": lambda: summary(*client.match_many([unmarked])),
             "extract": lambda: client.extract(images[0]).computed_by,
             "ready": plain.is_server_ready,
         }
-        with contextlib.closing(cached), traffic(calls) as answers:
+        with traffic(calls) as answers:
             rebuild_with_every_step_changed(sift_repository, monkeypatch)
             assert "Loading sift\n" in process.stderr
             assert next(process.stderr) == "Now serving sift (onnxruntime fp16)\n"
         fingerprints.add(client.identify())
+        with pytest.raises(MatchserveError, match="sift was rebuilt or upgraded"):
+            list(itertools.islice(across, 3))
         with pytest.raises(InferenceServerException, match="load / unload is not allowed"):
             plain.load_model("sift")
 
     print({name: len(given) for name, given in answers.items()}, "requests")
     old, new = changes(answers["images"])
     assert all(before != after for before, after in zip(old, new, strict=True))
-    assert changes(answers["features"]) == [old, new]
-    # Two in flight may overtake each other.
-    assert (answers["cached"][0], answers["cached"][-1], set(answers["cached"])) == (old, new, {old, new})
+    assert [changes(answers[name]) for name in ("public images", "features", "cached")] == [[old, new]] * 3
     assert changes(answers["extract"]) == ["onnxruntime fp32", "onnxruntime fp16"]
     assert changes(answers["ready"]) == [True]
     assert len(fingerprints) == 2
@@ -142,8 +147,8 @@ def test_a_reload_that_fails_leaves_the_old_model_serving(tmp_path, sift_reposit
             assert "Could not load sum, and the old one goes on serving" in verdict(process)
             assert changes(answers["sum"]) == [11]
 
-            (sift_repository / "sift/1/matcher.onnx").write_bytes(b"damaged")
-            (sift_repository / "sift").rename(repository / "sift")
+            (sift_repository / "sift~direct/1/matcher.onnx").write_bytes(b"damaged")
+            (sift_repository / "sift~direct").rename(repository / "sift~direct")
             assert "is missing or damaged; rebuild it with `matchserve build sift " in verdict(process)
 
             # This passes its trial, serves through its stand-ins, and fails at the last step.

@@ -91,7 +91,7 @@ def test_the_next_command_undoes_a_killed_build(sift_repository):
         "import os, sys, pathlib; from matchserve_builder import layout; folder = pathlib.Path(sys.argv[1]);"
         "sys.addaudithook(lambda event, at: event == 'os.rename' and 'new/sift_pad' in at[0] "
         "and os.kill(os.getpid(), 9));"
-        "layout.install(layout.installed_manifest(folder, 'sift'), folder / 'sift/1', folder)"
+        "layout.install(layout.installed_manifest(folder, 'sift'), folder / 'sift~direct/1', folder)"
     )
     assert subprocess.run([sys.executable, "-c", dies_half_way, sift_repository]).returncode == -9
     assert not (sift_repository / "sift_pad").exists()

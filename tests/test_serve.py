@@ -35,7 +35,7 @@ from support.serving import serving
 
 @pytest.fixture
 def one_model(sift_repository):
-    """Only the Triton model `sift`, which is one process to start instead of five."""
+    """Only the Triton model `sift` and its step, which is one process to start instead of four."""
     for folder in sift_repository.glob("sift_*"):
         shutil.rmtree(folder)
     return sift_repository
@@ -126,7 +126,7 @@ def test_so_is_the_loss_of_a_models_process(one_model, impatient):
 
 def test_a_model_that_crashes_while_loading_does_not_hang_the_start(one_model, impatient):
     # Triton prefers a model's own stub to the backend's.
-    stub = one_model / "sift/triton_python_backend_stub"
+    stub = one_model / "sift~direct/triton_python_backend_stub"
     stub.write_text("#!/bin/sh\nexit 1\n")
     stub.chmod(0o755)
     with pytest.raises(Failure, match="lost a model's process"), running_server(one_model):
@@ -212,11 +212,11 @@ def test_a_busy_port_is_named(sift_repository):
 
 
 def test_a_damaged_network_is_refused_with_the_command_that_mends_it(one_model):
-    (one_model / "sift/1/matcher.onnx").write_bytes(b"damaged")
+    (one_model / "sift~direct/1/matcher.onnx").write_bytes(b"damaged")
     result = matchserve_here("serve", "--repository", one_model, *port_options())
     assert result.returncode == 1
     assert result.stderr.endswith(
-        f"{one_model}/sift/1/matcher.onnx is missing or damaged; "
+        f"{one_model}/sift~direct/1/matcher.onnx is missing or damaged; "
         f"rebuild it with `matchserve build sift --engine onnxruntime --repository={one_model}`\n"
     )
 

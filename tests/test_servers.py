@@ -109,10 +109,15 @@ def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_p
 
 
 @pytest.fixture(scope="module")
-def spare(tmp_path_factory, repository):
+def spare_models(tmp_path_factory):
+    return tmp_path_factory.mktemp("spare")
+
+
+@pytest.fixture(scope="module")
+def spare(spare_models, repository):
     """A server whose queues hold one request, and whose models may be unloaded."""
-    models = tmp_path_factory.mktemp("spare")
-    for name in FOR_SETS:
+    models = spare_models
+    for name in *FOR_SETS, "sift~direct":
         path = shutil.copytree(repository / name, models / name) / "config.pbtxt"
         config = text_format.Parse(path.read_text(), model_config_pb2.ModelConfig())
         if config.backend:
@@ -138,39 +143,43 @@ def test_a_busy_server_is_tried_again_until_the_deadline(spare, small, refusals)
 def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, refusals):
     with Client(spare, reconnect_seconds=300) as client, triton.InferenceServerClient(spare) as control:
         expected = len(client.extract(small[0], "sift"))
-        control.unload_model("sift_extract")
+        control.unload_model("sift~direct")
         with Client(spare) as newcomer, pytest.raises(InputError, match="has no model 'sift'"):
             newcomer.extract(small[0], "sift")
         refusals.clear()
         with ThreadPoolExecutor(1) as pool:
             waiting = pool.submit(client.extract, small[0], "sift")
-            control.load_model("sift_extract")
+            control.load_model("sift~direct")
             assert len(waiting.result()) == expected
     assert refusals
 
 
-def set_fingerprint(url, fingerprint):
+def set_fingerprint(url, models, fingerprint):
+    """In the steps that put it on an answer."""
     with triton.InferenceServerClient(url) as control:
-        config = control.get_model_config("sift_cached", as_json=True)["config"]
-        config["parameters"]["matchserve_fingerprint"]["string_value"] = fingerprint
-        control.load_model("sift_cached", config=json.dumps(config))
+        for model in "sift~direct", "sift_unpad":
+            path = models / model / "1/manifest.json"
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"fingerprint": fingerprint}))
+            control.load_model(model)
 
 
-def test_nothing_is_kept_from_servers_with_different_builds(url, spare, folder, tmp_path):
-    set_fingerprint(spare, "another")
+def test_nothing_is_kept_from_servers_with_different_builds(url, spare, spare_models, folder, tmp_path):
+    set_fingerprint(spare, spare_models, "another")
     (tmp_path / "list").write_text("0.png 1.png\n1.png 2.png\n2.png 3.png")
     run = partial(pairs, folder, tmp_path / "out")
     # A single question would reach the same server twice about every other time.
     for _ in range(8):
         stopped = run(f"{url},{spare}", "--pairs", tmp_path / "list")
         assert stopped.returncode == 1
-        assert "sift was rebuilt during this run, or differs between the servers" in stopped.stderr
+        assert "sift was rebuilt or upgraded during this run, or differs between the servers" in stopped.stderr
     for one in url, spare:
         assert "in 3 pairs of 4 photos\nsift" in run(one, "--pairs", tmp_path / "list").stdout
 
 
-def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare, folder, tmp_path, monkeypatch):
-    install = partial(set_fingerprint, spare)
+def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(
+    spare, spare_models, folder, tmp_path, monkeypatch
+):
+    install = partial(set_fingerprint, spare, spare_models)
     (tmp_path / "list").write_text("0.png 1.png\n1.png 2.png")
     run = partial(pairs, folder, tmp_path / "out", spare, "--pairs", tmp_path / "list")
     install("old")
@@ -179,7 +188,7 @@ def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(spare
         patch.setattr(Client, "match_many", lambda *given, **options: install("new") or match_many(*given, **options))
         stopped = run()
     assert stopped.returncode == 1
-    assert "sift was rebuilt during this run" in stopped.stderr
+    assert "sift was rebuilt or upgraded during this run" in stopped.stderr
     assert "in 2 pairs of 3 photos\nsift" in run().stdout
     install("old")
     assert "3 photos and 0 pairs were done by an earlier run" in run().stdout

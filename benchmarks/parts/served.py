@@ -6,6 +6,7 @@ import re
 import statistics
 import time
 import urllib.request
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -78,11 +79,11 @@ class Stages:
             lines = [
                 line for line in page.read().decode().splitlines() if Role.DIRECT.model_name(self._part.model) in line
             ]
-        totals = {}
+        totals: dict[tuple[str, str], float] = defaultdict(float)
         for line in lines:
             value = float(line.split()[-1])
             if found := re.search(r'(stage|decoder)="(\w+)"', line):
-                totals[found[1], found[2]] = value
+                totals[found[1], found[2]] += value
             elif found := re.match(r"nv_inference_(request|queue|compute_\w+)_duration_us", line):
                 totals["stage", f"Triton's {found[1]}"] = value / 1e6
         return totals

@@ -130,6 +130,9 @@ class Extraction:
                 task.outcome = work.lease.upload(features, self._model.device.compute)
             elif _is_blank(pixels):
                 task.outcome = self._empty(task, work)
+        except BadInput as error:
+            # A new one, since its traceback would keep the pixels until every batch had been answered.
+            task.outcome = BadInput(*error.args)
         except Exception as error:
             task.outcome = error
         return None if task.outcome else (pixels, view)

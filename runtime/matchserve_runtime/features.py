@@ -54,6 +54,8 @@ class Features:
             # Finite lengths save a second pass over the descriptors.
             if not (array is descriptors and np.isfinite(squares).all()) and not np.isfinite(array).all():
                 raise BadInput(f"{name}{side} holds NaN or infinite values; remove those keypoints")
+        if not np.isfinite(squares).all():
+            raise BadInput(f"descriptors{side} would overflow the matcher; give descriptors of unit length")
         if min(self.image_size) < 1:
             raise BadInput(f"image_size{side} is {self.image_size}; give the image's width and height in pixels")
         # A learned matcher would answer these with few matches or none. Of one that runs as exported, less is known.

@@ -1,6 +1,7 @@
 """A step's timers as Triton's custom metrics."""
 
 import contextlib
+import os
 import threading
 from typing import Any
 
@@ -48,7 +49,9 @@ class Metrics:
     def _raise_to(self, total: float, label: str, value: str) -> None:
         key = label, value
         if key not in self._metrics:
-            self._metrics[key] = self._families[label].Metric(labels={"model": self._model, label: value})
+            # Processes with the same labels would share a counter, which Triton frees when the first is unloaded.
+            labels = {"model": self._model, "process": str(os.getpid()), label: value}
+            self._metrics[key] = self._families[label].Metric(labels=labels)
         if total > (before := self._published.get(key, 0)):
             self._metrics[key].increment(total - before)
             self._published[key] = total

@@ -163,7 +163,7 @@ def test_images_features_and_cached_features_give_the_same_bits(client, greys):
 
 def test_an_overflow_in_fp16_is_an_error_for_that_request_alone(client, many_features):
     good = best(many_features[0], 200)
-    huge = dataclasses.replace(good, descriptors=good.descriptors * 1e6)
+    huge = dataclasses.replace(good, scores=good.scores * 1e12)
     results = all_at_once([partial(client.match_features, good, other, MODEL) for other in (good, huge) * 8])
     assert all(len(result) >= 195 for result in results[::2])
     assert all(isinstance(result, InputError) for result in results[1::2])

@@ -124,7 +124,7 @@ def test_a_jpeg_gives_the_same_bits_as_its_pixels_and_a_damaged_one_its_error(cl
     assert_jpegs_are_read_as_libjpeg_does(client, FP16, photos, cv2.IMREAD_COLOR_RGB)
 
 
-def test_an_overflow_in_fp16_is_an_error_for_that_request_alone(client, canvas_cases):
+def test_descriptors_that_would_overflow_are_an_error_for_that_request_alone(client, canvas_cases):
     good = best(canvas_cases[640, 480][1], 200)
     huge = dataclasses.replace(good, descriptors=good.descriptors * 1e6)
     results = all_at_once([partial(client.match_features, good, other, FP16) for other in (good, huge) * 4])

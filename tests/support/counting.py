@@ -19,5 +19,8 @@ def metrics_of(port, model):
     time.sleep(1.2)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
         lines = [line for line in page.read().decode().splitlines() if f'model="{model}"' in line]
-    found = [(re.search(r'(?:stage|decoder)="(\w+)"', line), line) for line in lines]
-    return Counter({label[1]: float(line.split()[-1]) for label, line in found if label})
+    totals = Counter()
+    for line in lines:
+        if label := re.search(r'(?:stage|decoder)="(\w+)"', line):
+            totals[label[1]] += float(line.split()[-1])
+    return totals

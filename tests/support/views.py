@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.imaging.views import view_of
 from matchserve_runtime.settings import Settings
@@ -13,7 +15,9 @@ def _seen(view, pixels):
 
 def load_view(content, resize, label, colour=False):
     photo = open_photo(content, Settings(1, 0, 0, resize), label)
-    return _seen(photo.view, photo.decode(colour))
+    pixels = photo.decode(colour)
+    # Staging repeats a grey photo's one channel for a colour model.
+    return _seen(photo.view, np.dstack([pixels] * 3) if colour and pixels.ndim == 2 else pixels)
 
 
 def make_view(stored, orientation, resize, resize_filter="linear"):

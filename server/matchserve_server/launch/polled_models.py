@@ -48,7 +48,8 @@ class PolledModels:
         """
         wanted = {name: _Model(folder) for name, folder in folders.items()}
         ensembles = {name: steps for name, folder in folders.items() if (steps := steps_of(folder))}
-        steps = {step for own in ensembles.values() for step in own if step in wanted and step not in ensembles}
+        chains = [own for own in ensembles.values() if len(own) > 1]
+        steps = {step for own in chains for step in own if step in wanted and step not in ensembles}
         bridged = any(self._served.get(step, wanted[step]) != wanted[step] for step in steps)
         renamed = {step: step + suffix for step in steps if bridged}
 
