@@ -63,7 +63,7 @@ class Run:
         return max(int(requests), self.concurrency, 2)
 
     def load_options(self) -> list[str]:
-        return [f"--concurrency-range={self.concurrency}"]
+        return [f"--concurrency-range={self.concurrency}", "--async", "--max-threads=4"]
 
     def command(self) -> list[str]:
         return [
