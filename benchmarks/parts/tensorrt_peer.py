@@ -35,6 +35,10 @@ def exported(variant: str) -> onnx.ModelProto:
     rest = [node.name for node in model.graph.node if node.name.startswith("/") and not node.name.startswith(NETWORK)]
     converted = OnnxModel(model)
     converted.convert_float_to_float16(False, keep_io_types=True, node_block_list=rest if "fp32" in variant else [])
+    # Some releases of the converter cast a tensor once for each node that reads it, under one name.
+    nodes = list({tuple(node.output): node for node in converted.model.graph.node}.values())
+    converted.model.graph.ClearField("node")
+    converted.model.graph.node.extend(nodes)
     converted.topological_sort()
     return converted.model
 

@@ -21,7 +21,7 @@ MAX_BATCH_SIZE = 16
 # Keys are small, and what bounds NAME_cached is the time that its caller's Python spends on each request.
 FUSED_BATCH_SIZES = {Role.MATCH: 8, Role.EXTRACT: 8, Role.DIRECT: 8, Role.CACHED: 64}
 # Triton hands a process its next batch only once the last is answered, so a lone one leaves a GPU idle in between.
-FUSED_INSTANCES = {Role.DIRECT: 2, Role.PAD: 4, Role.MATCHER: 2, Role.UNPAD: 1}
+FUSED_INSTANCES = {Role.DIRECT: 2, Role.PAD: 6, Role.MATCHER: 2, Role.UNPAD: 2}
 PADDING_STEPS = (Role.PAD, Role.MATCHER, Role.UNPAD)
 
 Specs = list[TensorSpec]

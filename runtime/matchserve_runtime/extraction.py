@@ -25,7 +25,7 @@ from matchserve_runtime.timers import DECODE, EXTRACT, FALLBACK, GPU_DECODER, HO
 
 DECODING_THREADS = 8
 # What one feeder decodes at once. This, and not the size of a batch, bounds the memory that decoding takes.
-GROUP_PHOTOS, GROUP_PIXELS = 8, 2 * 10**7
+GROUP_PHOTOS, GROUP_PIXELS = 8, 10**7
 
 
 @dataclass(eq=False)
