@@ -63,7 +63,7 @@ class Run:
         return max(int(requests), self.concurrency, 2)
 
     def load_options(self) -> list[str]:
-        # By default each request in flight has a thread, and a short run ends before most of them have started.
+        # With more threads, such as the default of one a request, a short run often has only about four that send.
         return [f"--concurrency-range={self.concurrency}", "--async", "--max-threads=4"]
 
     def command(self) -> list[str]:
