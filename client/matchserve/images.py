@@ -67,11 +67,16 @@ def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:
         raise InputError(f"{label} {error}") from error
 
 
-def _by_pillow(encoded: bytes, label: str) -> tuple[Image.Image, int]:
+def teach_pillow_heic(encoded: bytes, purpose: str) -> None:
+    """If this file needs it."""
     if encoded[4:8] == b"ftyp":
-        with needing("heic", f"drawing {label}"):
+        with needing("heic", purpose):
             from pillow_heif import register_heif_opener
         register_heif_opener()
+
+
+def _by_pillow(encoded: bytes, label: str) -> tuple[Image.Image, int]:
+    teach_pillow_heic(encoded, f"drawing {label}")
     try:
         with Image.open(io.BytesIO(encoded)) as stored:
             pixels, orientation = _pixels_of(stored, label)

@@ -22,7 +22,7 @@ from matchserve_runtime.engines.onnx_runtime import reason_of
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.features import Features
-from matchserve_runtime.own.dense import NMS_RADIUS
+from matchserve_runtime.own.dense import NMS_RADIUS, unit_columns
 from matchserve_runtime.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
 from matchserve_runtime.own.wiring import OWN_COLOUR_DETECTOR, OWN_DETECTOR, Wiring
 from matchserve_runtime.settings import MAX_KEYPOINTS, Settings
@@ -107,7 +107,7 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
     if len(found) == 2:
         (_, large), (_, small) = found
         same_place = np.nonzero(_distances(large, small) < 0.5)
-        cosines = (_unit(large).T @ _unit(small))[same_place]
+        cosines = (unit_columns(large.descriptors).T @ unit_columns(small.descriptors))[same_place]
         if len(cosines) >= 10 and np.median(cosines) < 0.9:
             fault = "has the size that it was traced at baked in, and gives wrong descriptors at any other"
     return _Trial(wiring, found, fault)
@@ -181,7 +181,7 @@ def _compare(theirs: Features, ours: Extractor, image: Array, *, is_baked: bool 
         # The size that it was traced at may bound its keypoints too.
         is_extra &= (found.keypoints <= theirs.keypoints.max(axis=0, initial=0)).all(axis=1)
     else:
-        same &= _unit(theirs).T @ found.descriptors > 0.999
+        same &= unit_columns(theirs.descriptors).T @ found.descriptors > 0.999
     return float(same.any(axis=1).sum() / max(len(theirs), 1)), found[is_extra]
 
 
@@ -215,10 +215,6 @@ def _require_same_border(border: int, theirs: Features, extra: Features) -> None
 
 def _distances(first: Features, second: Features) -> Array:
     return np.asarray(np.linalg.norm(first.keypoints[:, None] - second.keypoints[None], axis=2))
-
-
-def _unit(features: Features) -> Array:
-    return np.asarray(features.descriptors / np.maximum(np.linalg.norm(features.descriptors, axis=0), 1e-12))
 
 
 def _as_exported(source: Source, trial: _Trial) -> StudiedExtractor:

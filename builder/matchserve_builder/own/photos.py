@@ -10,6 +10,7 @@ from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.extractors.sift import DESCRIPTOR_WIDTH, RootSift
 from matchserve_runtime.features import Features
+from matchserve_runtime.own.dense import unit_columns
 
 # About what each view holds at its own size.
 KEYPOINTS_IN_A_VIEW = 2048
@@ -49,4 +50,4 @@ def stand_in_features(images: list[Array], width: int, count: int) -> list[Featu
 
 
 def _unit(columns: Array) -> Array:
-    return np.asarray(columns / np.linalg.norm(columns, axis=0), np.float32)
+    return unit_columns(columns).astype(np.float32)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from matchserve.extras import needing
-from matchserve.images import ImageLike
+from matchserve.images import ImageLike, teach_pillow_heic
 from matchserve.results import Features, View
 
 # The EXIF orientation that stands for each number of quarter turns anticlockwise.
@@ -20,10 +20,7 @@ AXES = {1: [[0, -1], [1, 0]], 2: [[-1, 0], [0, -1]], 3: [[0, 1], [-1, 0]]}
 
 
 def extract_turned(extract: Callable[[ImageLike], Features], content: bytes, turns: int) -> Features:
-    if content[4:8] == b"ftyp":
-        with needing("heic", "turning a HEIC photo"):
-            from pillow_heif import register_heif_opener
-        register_heif_opener()
+    teach_pillow_heic(content, "turning a HEIC photo")
     with Image.open(io.BytesIO(content)) as photo:
         # The base method reads only the header, where PNG's own would decode every pixel.
         orientation = Image.Image.getexif(photo).get(ExifTags.Base.Orientation, 1)

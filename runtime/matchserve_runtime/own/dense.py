@@ -48,8 +48,8 @@ def sample(descriptor_map: Array, keypoints: Array, stride: int) -> Array:
     total = np.zeros((len(descriptor_map), len(keypoints)), np.float32)
     for step in (0, 0), (1, 0), (0, 1), (1, 1):
         xs, ys = (first + step).T
-        total += _unit(descriptor_map[:, ys, xs]) * np.where(step, fraction, 1 - fraction).prod(axis=1)
-    return _unit(total)
+        total += unit_columns(descriptor_map[:, ys, xs]) * np.where(step, fraction, 1 - fraction).prod(axis=1)
+    return unit_columns(total)
 
 
 def sample_bicubic(descriptor_map: Array, keypoints: Array, size: tuple[int, ...]) -> Array:
@@ -58,8 +58,10 @@ def sample_bicubic(descriptor_map: Array, keypoints: Array, size: tuple[int, ...
         return np.zeros((len(descriptor_map), 0), np.float32)
     position = (keypoints / np.subtract(size, 1) * descriptor_map.shape[:0:-1] - 0.5).astype(np.float32)[None]
     xs, ys = position[..., 0].copy(), position[..., 1].copy()
-    return _unit(np.vstack([cv2.remap(plane, xs, ys, cv2.INTER_CUBIC) for plane in _unit(descriptor_map)]))
+    return unit_columns(
+        np.vstack([cv2.remap(plane, xs, ys, cv2.INTER_CUBIC) for plane in unit_columns(descriptor_map)])
+    )
 
 
-def _unit(columns: Array) -> Array:
+def unit_columns(columns: Array) -> Array:
     return np.asarray(columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-12))
