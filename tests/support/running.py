@@ -15,6 +15,7 @@ from matchserve import MatchserveError
 from matchserve_server.launch.endpoints import free_port
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "matchserve_cli"]
 
 

@@ -16,6 +16,8 @@ import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from test_reload import install_sum
+from test_serve import triton_of
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
@@ -27,8 +29,6 @@ from matchserve_server.launch.triton_options import RESTRICTING
 from support.in_process import matchserve_here
 from support.running import port_options
 from support.serving import serving
-from test_reload import install_sum
-from test_serve import triton_of
 
 CLOSED_CALLS = [
     lambda client: client.get_system_shared_memory_status(),

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 import psutil
 import pytest
-import tifffile
 import torch
 import tritonclient.grpc as triton
 from hypothesis import given
@@ -23,34 +22,9 @@ from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.imaging.jpeg_header import read_jpeg_header
 from support.compare import assert_same_features, rescaled
+from support.image_files import ORIENTATION, by_opencv, deep, encoded, tiff, upright
 from support.plain import file_tensor, inputs_of
 from support.views import load_view, make_view
-
-ORIENTATION = ExifTags.Base.Orientation
-
-
-def encoded(pixels, kind, orientation=None, **options):
-    file = io.BytesIO()
-    if orientation:
-        options["exif"] = Image.Exif()
-        options["exif"][ORIENTATION] = orientation
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, kind, **options)
-    return file.getvalue()
-
-
-def upright(pixels, orientation):
-    """Pillow's reading of the orientation, as the oracle."""
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(pixels, "PNG", orientation)))))
-
-
-def tiff(pixels, **options):
-    file = io.BytesIO()
-    tifffile.imwrite(file, pixels, photometric="rgb" if pixels.ndim == 3 else "minisblack", **options)
-    return file.getvalue()
-
-
-def by_opencv(pixels, suffix, *options):
-    return cv2.imencode(suffix, pixels, options)[1].tobytes()
 
 
 def heic(pixels, **options):
@@ -63,10 +37,6 @@ def heic(pixels, **options):
 
 def half(content):
     return content[: len(content) // 2]
-
-
-def deep(pixels, gain=257):
-    return pixels.astype(np.uint16) * gain
 
 
 def rgb(grey):

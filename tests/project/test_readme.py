@@ -1,7 +1,7 @@
 """The README's shell commands run, each block in order in a folder of its own.
 
 They differ from what is typed in three ways. `build` gets `--weights` for want of the hub, and finds its model up to
-date. `serve` gets free ports. `make` only prints its recipes, since tests/test_installation.py runs the demo.
+date. `serve` gets free ports. `make` only prints its recipes, since test_installation.py runs the demo.
 """
 
 import re

@@ -8,8 +8,8 @@ from PIL import Image
 
 from matchserve import InputError, plot_matches
 from matchserve_server.launch.endpoints import free_port
+from support.image_files import encoded
 from support.running import matchserve
-from test_images import encoded
 
 
 def test_in_an_empty_place_it_builds_sift_and_matches(tmp_path, photos):

@@ -27,9 +27,9 @@ from matchserve_runtime.settings import (
     MAX_QUEUE_LENGTH,
 )
 from matchserve_server.launch.server import running_server
+from support.image_files import encoded
 from support.plain import descendants, file_tensor, inputs_of
 from support.running import ROOT
-from test_images import encoded
 
 CAP = 4 * 10**9
 WIDTH, HEIGHT = 50_000, 40_000

@@ -19,8 +19,8 @@ from matchserve_runtime.errors import BadInput
 from matchserve_runtime.imaging.decoding import open_image
 from matchserve_runtime.imaging.jpeg_file import MAX_SCANS, MAX_SEGMENTS
 from matchserve_runtime.imaging.tiff_file import MAX_CHUNKS
+from support.image_files import ORIENTATION, deep, encoded, upright
 from support.running import ROOT
-from test_images import ORIENTATION, deep, encoded, upright
 
 END_OF_IMAGE, START_OF_SCAN = b"\xff\xd9", b"\xff\xda"
 

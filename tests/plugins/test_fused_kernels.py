@@ -184,7 +184,7 @@ def test_compute_sanitizer_finds_nothing():
         "-k",
         chosen,
         __file__,
-        Path(__file__).parents[1] / "test_staging.py",
+        Path(__file__).with_name("test_staging.py"),
     ]
     result = subprocess.run([sanitizer, "--error-exitcode=9", *tests], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-3000:]

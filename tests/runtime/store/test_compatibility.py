@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +15,8 @@ from matchserve_server.launch.server import running_server
 from support import graphs
 from support.plain import file_tensor, inputs_of
 from support.public_names import public_names
+from support.running import FIXTURES
 
-FIXTURES = Path(__file__).with_name("fixtures")
 # Photo b shows photo a's scene this far to the left and up.
 SHIFT = (6, 4)
 # The stored keypoints are OpenCV's own, which lie this far to the right of and below the true ones.

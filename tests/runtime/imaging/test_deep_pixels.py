@@ -14,7 +14,7 @@ from PIL import Image
 
 from matchserve import InputError, images
 from matchserve_runtime.imaging.decoding import open_image
-from test_images import by_opencv, deep, encoded, tiff
+from support.image_files import by_opencv, deep, encoded, tiff
 
 GDAL_NO_DATA = 42113
 

@@ -19,10 +19,9 @@ from matchserve_runtime.store.replacement import recover, whole_models
 from matchserve_runtime.store.stored import read_description, stored_folders
 from support import graphs
 from support.in_process import matchserve_here
-from support.running import snapshot
+from support.running import FIXTURES, snapshot
 
 CPU = {"engine": "onnxruntime"}
-FIXTURES = Path(__file__).with_name("fixtures")
 
 
 @pytest.fixture(scope="module")

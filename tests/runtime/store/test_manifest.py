@@ -14,6 +14,7 @@ from matchserve_runtime.settings import Settings
 from matchserve_runtime.store import conversion, manifest
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import Manifest
+from support.running import FIXTURES
 
 MODULES = {Manifest: manifest, Conversion: conversion}
 TEXT = st.text('a1 "\\\n/é😀', min_size=1, max_size=5)
@@ -46,7 +47,7 @@ class Stored:
 def stored(request, tmp_path_factory):
     """As today's code writes a real model's."""
     (kind, model), folder = request.param, tmp_path_factory.mktemp("described")
-    shutil.unpack_archive(Path(__file__).with_name("fixtures") / "version-1.tar.gz", folder)
+    shutil.unpack_archive(FIXTURES / "version-1.tar.gz", folder)
     return Stored(kind, folder, kind.read(folder / "model_repository" / model / "1").to_json())
 
 

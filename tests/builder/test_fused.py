@@ -1,4 +1,4 @@
-"""What can be checked of the fused kernels with no GPU. tests/gpu runs them."""
+"""What can be checked of the fused kernels with no GPU. tests/plugins/test_fused_kernels.py runs them."""
 
 import numpy as np
 import pytest

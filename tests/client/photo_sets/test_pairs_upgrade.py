@@ -4,7 +4,6 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +11,9 @@ from PIL import Image
 
 from matchserve.photo_sets import store
 from matchserve.photo_sets.output import open_output
+from support.running import FIXTURES
 from support.sets import FORMATS, arrays_in, backed_up, files_in, rows_of, run_pairs
 
-FIXTURES = Path(__file__).with_name("fixtures")
 # Each photo shows the scene of the one before, this far to the left and up.
 SHIFT = np.array([6, 4])
 FEW = "--max-keypoints=24"
