@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from matchserve_builder.presets import PRESETS
+from matchserve_builder.families import PRESETS
 from matchserve_builder.reference import sample_photos
 from matchserve_builder.weights.hub import HubUnavailable
 from matchserve_cli.common import user_path

@@ -10,7 +10,7 @@ from matchserve_builder.claims import claim_for
 from matchserve_builder.configs import configs_digest
 from matchserve_builder.engine_choice import Engine
 from matchserve_builder.plans import build_plan
-from matchserve_runtime import check
+from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import digest
 from matchserve_runtime.model import open_model
@@ -32,7 +32,7 @@ def choose_precision(engine: Engine, requested: str | None) -> str:
 def assemble(
     manifest: Manifest,
     graphs: Mapping[str, bytes],
-    compute_reference: Callable[[], check.Reference],
+    compute_reference: Callable[[], agreement.Reference],
     repository: Path,
     engine: Engine,
     *,
@@ -92,9 +92,9 @@ def _write_networks(
     return dataclasses.replace(manifest, networks=written)
 
 
-def _checked(manifest: Manifest, folder: Path, reference: check.Reference, report: Report) -> Manifest:
+def _checked(manifest: Manifest, folder: Path, reference: agreement.Reference, report: Report) -> Manifest:
     report("Checking against ONNX Runtime fp32" + (f", after compiling for the {manifest.gpu}" if manifest.gpu else ""))
-    shares = check.check_networks(Pipeline(open_model(manifest, folder)), reference)
+    shares = agreement.check_networks(Pipeline(open_model(manifest, folder)), reference)
     said = {case: "not checked" if _is_reference(manifest, case) else f"{share:.1%}" for case, share in shares.items()}
     report("Agreement: " + "; ".join(f"{case} {words}" for case, words in said.items()))
     shares = {case: share for case, share in shares.items() if not _is_reference(manifest, case)}

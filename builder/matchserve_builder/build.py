@@ -6,7 +6,8 @@ from pathlib import Path
 from matchserve_builder import fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.engine_choice import Engine
-from matchserve_builder.presets import PRESETS, Preset, Weights, find_preset
+from matchserve_builder.families import PRESETS, find_preset
+from matchserve_builder.families.preset import Preset, Weights
 from matchserve_builder.reference import compute_reference
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_runtime.errors import BadInput

@@ -9,7 +9,7 @@ from matchserve_builder import networks
 from matchserve_builder.graphs.fused import Fused
 from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
 from matchserve_runtime.files import digest
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Kernels, Manifest, Network
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Kernels, Manifest, StoredNetwork
 
 # No tensor of the full size is stored, so a small canvas can take a batch that fills a GPU.
 CANVASES = [[640, 480, 8], *networks.CANVASES[1:]]
@@ -50,7 +50,7 @@ def _obstacle(manifest: Manifest) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def _fuse(role: str, whole: Network, fused: Fused) -> tuple[Network, dict[str, bytes]]:
+def _fuse(role: str, whole: StoredNetwork, fused: Fused) -> tuple[StoredNetwork, dict[str, bytes]]:
     graph, weights = fused.graph.SerializeToString(), safetensors.numpy.save(fused.weights)
     part = networks.describe(role, fused.graph, graph)
     kernels = Kernels(f"{role}.safetensors", digest(weights), part.inputs, part.outputs, RANGES[role])

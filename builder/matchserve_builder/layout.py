@@ -7,7 +7,7 @@ from pathlib import Path
 from matchserve_builder import ownership
 from matchserve_builder.claims import claim_for
 from matchserve_builder.configs import config_text, networks_of, runs_python
-from matchserve_runtime import check
+from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.store import replacement
 from matchserve_runtime.store.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
@@ -39,7 +39,7 @@ def _written_folder(repository: Path, name: str, role: Role) -> Path:
 def _binary_files(manifest: Manifest, role: Role) -> list[str]:
     networks = [manifest.networks[network] for network in networks_of(manifest, role)]
     files = [file for network in networks for file in network.files]
-    return [*files, check.FILE_NAME] if files and manifest.engine != ONNX_RUNTIME else files
+    return [*files, agreement.FILE_NAME] if files and manifest.engine != ONNX_RUNTIME else files
 
 
 def _text_files(manifest: Manifest, role: Role) -> dict[str, str]:
@@ -59,8 +59,8 @@ def installed_manifest(repository: Path, name: str) -> Manifest | None:
             for network in networks_of(manifest, role):
                 for file, sha256 in manifest.networks[network].files.items():
                     read_intact(folder / file, sha256, manifest.rebuild_command)
-            if check.FILE_NAME in _binary_files(manifest, role):
-                check.Reference.read(manifest, folder)
+            if agreement.FILE_NAME in _binary_files(manifest, role):
+                agreement.Reference.read(manifest, folder)
     except Failure:
         return None
     return manifest

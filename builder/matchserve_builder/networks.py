@@ -4,7 +4,7 @@ import onnx
 
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import MAX_KEYPOINTS
-from matchserve_runtime.store.manifest import Network, TensorSpec
+from matchserve_runtime.store.manifest import StoredNetwork, TensorSpec
 from matchserve_runtime.tiles import SMALLEST_SIDE
 
 BUCKETS = [256, 512, 1024, 2048, MAX_KEYPOINTS]
@@ -16,6 +16,8 @@ CANVASES = [
     [1280, 1024, 1], [1024, 1280, 1], *CAMERA_CANVASES,
 ]  # fmt: skip
 
+# Few, since each takes seconds to compile. The last holds any image that such a network takes.
+WHOLE_IMAGE_CANVASES = [[640, 480, 2], [1024, 1024, 1], *CAMERA_CANVASES, [1600, 1600, 1]]
 RANGES = {
     "extractor": {
         "batch": [1, 2, 2],
@@ -27,9 +29,9 @@ RANGES = {
 }
 
 
-def describe(role: str, model: onnx.ModelProto, content: bytes) -> Network:
+def describe(role: str, model: onnx.ModelProto, content: bytes) -> StoredNetwork:
     inputs, outputs = ([_spec(tensor) for tensor in side] for side in (model.graph.input, model.graph.output))
-    return Network(f"{role}.onnx", digest(content), inputs, outputs, RANGES[role])
+    return StoredNetwork(f"{role}.onnx", digest(content), inputs, outputs, RANGES[role])
 
 
 def _spec(tensor: onnx.ValueInfoProto) -> TensorSpec:

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from matchserve_runtime.checks import samples
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.files import digest
-from matchserve_runtime.store import conversion, manifest, samples
+from matchserve_runtime.store import conversion, manifest
 from matchserve_runtime.store.repository import CONFIG, ROLE_PARAMETER, VERSION, is_described, versions
 from matchserve_runtime.store.stored import read_description
 

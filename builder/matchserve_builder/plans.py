@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from matchserve_runtime.engines import tensorrt_library
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, Network
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, StoredNetwork
 from matchserve_runtime.store.program import Range
 
 
@@ -66,7 +66,7 @@ def _reason(description: str) -> str:
     return "not supported" if reason in ("", "false") or reason.startswith("Op type") else reason
 
 
-def build_plan(engine: str, graph: bytes, network: Network, precision: str) -> bytes:
+def build_plan(engine: str, graph: bytes, network: StoredNetwork, precision: str) -> bytes:
     planned = network.planned
     limits = [{name: lengths[which] for name, lengths in planned.ranges.items()} for which in range(3)]
     shapes = {spec.name: [list(spec.shape_at(lengths)) for lengths in limits] for spec in planned.inputs}

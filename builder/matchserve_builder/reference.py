@@ -11,8 +11,8 @@ import onnx
 
 from matchserve_builder import networks
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
+from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.decoding import open_image
@@ -59,13 +59,13 @@ class InFp32:
         return list(map(succeeded, self.pipeline.extract(jobs).result()))
 
 
-def compute_reference(manifest: Manifest, fp32_graphs: Mapping[str, onnx.ModelProto]) -> check.Reference:
+def compute_reference(manifest: Manifest, fp32_graphs: Mapping[str, onnx.ModelProto]) -> agreement.Reference:
     plain, images = InFp32(manifest, fp32_graphs), views(takes_colour(manifest))
-    features = plain.extract([(image, check.SETTINGS) for image in images])
-    jobs = [(features[0][:count], features[1][:count], check.SETTINGS) for count in check.COUNTS]
+    features = plain.extract([(image, agreement.SETTINGS) for image in images])
+    jobs = [(features[0][:count], features[1][:count], agreement.SETTINGS) for count in agreement.COUNTS]
     matched = [succeeded(result)[0] for result in plain.pipeline.match(jobs).result()]
     matches, confidences = [side.matches for side in matched], [side.matching_scores for side in matched]
     fewest = min(np.count_nonzero(partners >= 0) for partners in matches)
     if fewest < FEWEST_MATCHES:
         raise BadInput(f"these weights find only {fewest} matches between two views of one scene; give trained ones")
-    return check.Reference(images, features, matches, confidences)
+    return agreement.Reference(images, features, matches, confidences)

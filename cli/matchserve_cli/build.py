@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from matchserve_cli import own_models
+from matchserve_cli import exports
 from matchserve_cli.common import DEFAULT_PRESET, add_overwrite_option, add_repository_option, user_path
 
 # The options that presets and a user's own files have in common.
@@ -25,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--name", help="the model's name in Triton (default: the preset's)")
     add_repository_option(parser)
-    own_models.add_engine_options(parser)
+    exports.add_engine_options(parser)
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="default: fp16 for TensorRT, else fp32")
     parser.add_argument(
         "--no-kernels", action="store_true", help="let TensorRT run all of each network, without our fused kernels"
     )
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     add_overwrite_option(parser)
-    own_models.add_arguments(parser)
+    exports.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -40,8 +40,8 @@ def run(options: argparse.Namespace) -> None:
 
     report = partial(print, flush=True)
     choices = {name: getattr(options, name) for name in CHOICES}
-    if own_models.are_given(options):
-        own_models.build(options, report, **choices)
+    if exports.are_given(options):
+        exports.build(options, report, **choices)
         return
     preset = DEFAULT_PRESET if options.preset is None else options.preset
     build(preset, options.repository, name=options.name, weights=options.weights, report=report, **choices)

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
-from matchserve_cli.own_models import add_engine_options
+from matchserve_cli.exports import add_engine_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

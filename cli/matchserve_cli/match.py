@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from matchserve_cli import own_models, serving
+from matchserve_cli import exports, serving
 from matchserve_cli.common import user_path
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import require_writable
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=_file_path, metavar="F.npz", help="save the matches as SuperGlue's script does")
     parser.add_argument("--plot", type=_file_path, metavar="F.png", help="draw the matches, as PNG, JPEG, PDF or SVG")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON instead of a summary")
-    own_models.add_arguments(parser)
+    exports.add_arguments(parser)
 
 
 def _file_path(text: str) -> Path:
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     _check_outputs(options)
     _check_verification(options)
 
-    own = own_models.build_for_match(options)
+    own = exports.build_for_match(options)
     with serving.server_for(options, [Role.MATCH], own) as (url, model), Client(url, **connection) as client:
         start = time.perf_counter()
         try:

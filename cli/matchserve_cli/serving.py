@@ -155,7 +155,7 @@ def _choose_model(repository: Path, asked: str | None) -> str:
         build_default_model(repository)
         return DEFAULT_PRESET
 
-    from matchserve_builder.presets import PRESETS
+    from matchserve_builder.families import PRESETS
 
     remedy = f"run `matchserve build {asked}`" if asked in PRESETS else f"`matchserve build` makes {', '.join(PRESETS)}"
     raise BadInput(f"{repository} has no model {asked!r} (it has {', '.join(names) or 'none'}); {remedy}")

@@ -13,21 +13,21 @@ from matchserve_runtime.engines.onnx_runtime import Session
 from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.errors import Failure
+from matchserve_runtime.exports import wiring
+from matchserve_runtime.exports.extractor import ExportedExtractor
+from matchserve_runtime.exports.matcher import ExportedMatcher
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.ops.functions import Function
 from matchserve_runtime.ops.host_staging import HostStaging
 from matchserve_runtime.ops.staging import Staging, pair_inputs, tile_inputs
-from matchserve_runtime.own import wiring
-from matchserve_runtime.own.extractor import OwnExtractor
-from matchserve_runtime.own.matcher import OwnMatcher
 from matchserve_runtime.plan import Canvas, ImageShapes, PairShapes
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, Built, Manifest, TensorSpec, read_intact
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredModel, TensorSpec, read_intact
 from matchserve_runtime.store.program import Program
 
 # The detectors that a manifest can name, beside users' own. The last two are networks, as ops/staging.py has them.
 SIFT, SUPERPOINT, WHOLE_IMAGE = "sift", "superpoint", "whole-image"
-OWN_DETECTORS = wiring.OWN_DETECTOR, wiring.OWN_COLOUR_DETECTOR
+EXPORTED_DETECTORS = wiring.EXPORTED_DETECTOR, wiring.EXPORTED_COLOUR_DETECTOR
 ROLES = "extractor", "matcher"
 GIVEN = {"extractor": tile_inputs, "matcher": pair_inputs}
 
@@ -73,7 +73,7 @@ def takes_colour(manifest: Manifest) -> bool:
     """Whether the detector is given RGB pixels instead of grey ones."""
     if manifest.detector == WHOLE_IMAGE:
         return any(spec.name == "canvas" and spec.shape[-1] == 3 for spec in manifest.networks["extractor"].inputs)
-    return manifest.detector == wiring.OWN_COLOUR_DETECTOR
+    return manifest.detector == wiring.EXPORTED_COLOUR_DETECTOR
 
 
 def open_model(manifest: Manifest, folder: Path, roles: Collection[str] = ROLES, gpu: int = 0) -> Model:
@@ -123,15 +123,15 @@ def function_network(manifest: Manifest, read: Reader, role: str, device: Device
     """An ONNX graph, or a user's own matcher."""
     stored = manifest.networks[role]
     if stored.parts:
-        run = OwnMatcher(*_own(manifest, read, role, gpu)).run
+        run = ExportedMatcher(*_own(manifest, read, role, gpu)).run
     else:
         run = Session(read(stored.file, stored.sha256), flush_denormals=True).run
     return Network([Function(device.compute, run, stored.inputs, stored.outputs)], GIVEN[role], not stored.parts)
 
 
 def _host_detector(manifest: Manifest, read: Reader, gpu: int) -> Extractor | None:
-    if manifest.detector in OWN_DETECTORS:
-        return OwnExtractor(*_own(manifest, read, "extractor", gpu), manifest.descriptor_width)
+    if manifest.detector in EXPORTED_DETECTORS:
+        return ExportedExtractor(*_own(manifest, read, "extractor", gpu), manifest.descriptor_width)
     if manifest.detector not in (None, SIFT, SUPERPOINT, WHOLE_IMAGE):
         raise Failure(f"{manifest.name} has a detector, {manifest.detector}, from a later matchserve; upgrade it")
     return RootSift() if manifest.detector == SIFT else None
@@ -144,14 +144,14 @@ def _own(
     return _runner(manifest, program, read, gpu).run, program.inputs, wired
 
 
-def open_program(built: Built, program: Program, folder: Path, gpu: int = 0) -> ProgramRunner:
+def open_program(built: StoredModel, program: Program, folder: Path, gpu: int = 0) -> ProgramRunner:
     require_engine(built)
     return _runner(built, program, _reader(built, folder), gpu)
 
 
-def _runner(built: Built, program: Program, read: Reader, gpu: int) -> ProgramRunner:
+def _runner(built: StoredModel, program: Program, read: Reader, gpu: int) -> ProgramRunner:
     return ProgramRunner(built, program, {file: read(file, sha256) for file, sha256 in program.files.items()}, gpu)
 
 
-def _reader(built: Built, folder: Path) -> Reader:
+def _reader(built: StoredModel, folder: Path) -> Reader:
     return lambda file, sha256: read_intact(folder / file, sha256, built.rebuild_command)

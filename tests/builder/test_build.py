@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 
 from matchserve import Client
-from matchserve_builder import engine_choice, presets, reference
+from matchserve_builder import engine_choice, reference
 from matchserve_builder.build import build
-from matchserve_builder.graphs import lightglue, matching, peaks, superpoint
+from matchserve_builder.families import PRESETS
+from matchserve_builder.families.lightglue import graph as lightglue
+from matchserve_builder.families.preset import Preset
+from matchserve_builder.families.superpoint import graph as superpoint
+from matchserve_builder.graphs import matching, peaks
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.presets import PRESETS, Preset
-from matchserve_runtime import check
+from matchserve_runtime.checks import agreement
 from matchserve_runtime.engines import requirements, tensorrt_library
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.settings import Settings
@@ -40,8 +43,8 @@ def small_check(monkeypatch):
     """The build's own check, on a quarter of the pixels and half of the keypoints."""
     views = reference.views
     monkeypatch.setattr(reference, "views", lambda colour: [cv2.pyrDown(view) for view in views(colour)])
-    monkeypatch.setattr(check, "COUNTS", (256, 300))
-    monkeypatch.setattr(check, "SETTINGS", dataclasses.replace(check.SETTINGS, max_keypoints=300))
+    monkeypatch.setattr(agreement, "COUNTS", (256, 300))
+    monkeypatch.setattr(agreement, "SETTINGS", dataclasses.replace(agreement.SETTINGS, max_keypoints=300))
 
 
 def keep_two_layers(patch, preset, folder):
@@ -151,7 +154,7 @@ def test_a_network_that_fails_the_check_is_not_installed(
                 fault(patch)
             return sound(tensors, dtype, padded)
 
-    monkeypatch.setitem(presets.PRESETS, MODEL, dataclasses.replace(PRESETS[MODEL], graphs=faulty_in_fp16))
+    monkeypatch.setitem(PRESETS, MODEL, dataclasses.replace(PRESETS[MODEL], graphs=faulty_in_fp16))
     before = snapshot(sift_repository)
     with pytest.raises(Failure, match=rf"failed its check \({case}\)"):
         build(
@@ -205,7 +208,11 @@ def test_a_new_family_needs_only_a_preset(monkeypatch, tmp_path, small):
         graph.output("descriptors", patches.reshape(0, 0, -1).take(2, at).unit(1), ["batch", 49, "count"])
         return {"extractor": graph.model(), "matcher": ratio_test_graph(49)}
 
-    monkeypatch.setitem(PRESETS, "blobs", Preset("None.", "whole-image", 49, Settings(500, 0, 0.2), graphs))
+    monkeypatch.setitem(
+        PRESETS,
+        "blobs",
+        Preset("blobs", "Bright spots", "None.", True, "whole-image", 49, Settings(500, 0, 0.2), graphs),
+    )
     build("blobs", tmp_path, engine="onnxruntime")
     with running_server(tmp_path) as server, Client(server.url) as client:
         matches = client.match(*small, "blobs")

@@ -13,7 +13,7 @@ import pytest
 
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.own.build import build_own
+from matchserve_builder.exports.build import build_own
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.replacement import recover, whole_models
 from matchserve_runtime.store.stored import read_description, stored_folders

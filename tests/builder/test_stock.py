@@ -17,7 +17,7 @@ from matchserve import Client, Features
 from matchserve_builder import engine_choice, plans, stock
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.own.build import build_own
+from matchserve_builder.exports.build import build_own
 from matchserve_cli.main import main
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH

@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from matchserve_builder.graphs import lightglue, sinkhorn, superglue, superpoint
+from matchserve_builder.families import PRESETS
+from matchserve_builder.families.lightglue import graph as lightglue
+from matchserve_builder.families.superglue import graph as superglue
+from matchserve_builder.families.superglue import sinkhorn
+from matchserve_builder.families.superpoint import graph as superpoint
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.matching import PaddedPair
-from matchserve_builder.presets import PRESETS
 from matchserve_plugins.fused.assignment import Assignment
 from matchserve_plugins.fused.keypoints import Keypoints
 from matchserve_plugins.fused.stem import Stem

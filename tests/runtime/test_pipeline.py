@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from matchserve_builder.families.superpoint.graph import superpoint_graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.graphs.superpoint import superpoint_graph
 from matchserve_builder.networks import BUCKETS, CANVASES
 from matchserve_builder.reference import InFp32
 from matchserve_builder.weights.files import read_tensors

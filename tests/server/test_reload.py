@@ -14,8 +14,8 @@ from tritonclient.utils import InferenceServerException
 
 from matchserve import Client, MatchserveError
 from matchserve_builder.build import build
+from matchserve_builder.families import PRESETS
 from matchserve_builder.graphs.matching import PaddedPair
-from matchserve_builder.presets import PRESETS
 from matchserve_runtime.store.replacement import replace_folders
 from support.compare import best
 from support.in_process import matchserve_here

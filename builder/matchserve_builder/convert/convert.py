@@ -21,15 +21,16 @@ from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.convert.sample_files import read_inputs
 from matchserve_builder.convert.triton_config import config_files
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.checks import samples
+from matchserve_runtime.checks.samples import Sample, errors_on
 from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import digest
-from matchserve_runtime.store import conversion, samples
+from matchserve_runtime.store import conversion
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Manifest, read_intact
 from matchserve_runtime.store.program import Program
 from matchserve_runtime.store.repository import VERSION, require_folder
-from matchserve_runtime.store.samples import Sample, errors_on
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 

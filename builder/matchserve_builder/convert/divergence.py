@@ -7,7 +7,7 @@ import onnx
 from matchserve_builder.convert.flow import Flow, label, with_outputs
 from matchserve_builder.convert.original import Original
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.store.samples import Sample, error_of
+from matchserve_runtime.checks.samples import Sample, error_of
 
 # Every tensor of a large model at once would not fit in memory, so the search narrows in rounds.
 TENSORS_PER_ROUND = 48

@@ -13,9 +13,9 @@ from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import spec_of
 from matchserve_builder.reference import views
 from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.checks.samples import Sample
 from matchserve_runtime.engines.onnx_runtime import Session, reason_of
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.samples import Sample
 
 # Integers are often indices, so these bounds are tried in turn until the model runs.
 INTEGER_BOUNDS = (1000, 100, 16, 8, 4, 2, 1)

@@ -22,12 +22,12 @@ from matchserve_builder.plans import ParsedGraph
 from matchserve_plugins import register, takes_plugins
 from matchserve_plugins.operators import OPERATORS, VALUE_TYPES
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.checks.samples import Sample
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import digest
 from matchserve_runtime.store.manifest import TensorSpec
 from matchserve_runtime.store.program import Program, Range, Stage
-from matchserve_runtime.store.samples import Sample
 
 
 @dataclass(frozen=True)

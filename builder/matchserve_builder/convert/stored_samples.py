@@ -7,10 +7,10 @@ import numpy as np
 
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
 from matchserve_builder.convert.profiles import Profile
+from matchserve_runtime.checks.samples import Sample, errors_on, read_samples
 from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.samples import Sample, errors_on, read_samples
 
 # The first sample is stored whatever its size.
 STORED_SAMPLE_BYTES = 32 << 20

@@ -1,37 +1,15 @@
-"""A module for each family of models. Each makes the presets that `presets.PRESETS` lists."""
+"""The models that `matchserve build` knows by name. A family is a folder here, and one entry in `FAMILIES`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from matchserve_builder.families import disk, sift, superglue, superpoint
+from matchserve_builder.families.preset import Preset
+from matchserve_runtime.errors import BadInput
 
-import onnx
+FAMILIES = [sift, superglue, superpoint, disk]
 
-from matchserve_builder import networks
-from matchserve_builder.graphs.fused import Fused
-from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.settings import Settings
-
-# Both by network: "matcher", and "extractor" unless the detector needs none.
-Weights = dict[str, Tensors]
-Graphs = dict[str, onnx.ModelProto]
+PRESETS: dict[str, Preset] = {preset.name: preset for family in FAMILIES for preset in family.PRESETS}
 
 
-@dataclass(frozen=True)
-class Preset:
-    licence: str
-    # What runs the extractor: one of the detectors of matchserve_runtime.model.
-    detector: str
-    descriptor_width: int
-    defaults: Settings
-    # From the weights, the NumPy type to compute in, and whether images will be padded to canvases.
-    graphs: Callable[[Weights, str, bool], Graphs]
-    # From the folder that the user named, or else the hub. None where there is nothing to load.
-    load_weights: Callable[[Path | None], Weights] | None = None
-    # Digests of the published tensors, by network.
-    published: Mapping[str, str] = field(default_factory=dict)
-    # The networks that fused kernels can run in fp16, each made from its weights.
-    fused: Mapping[str, Callable[[Tensors], Fused]] = field(default_factory=dict)
-    # Why this model is never built in fp16.
-    needs_fp32: str | None = None
-    # Width, height and largest batch of each shape that a GPU's images are padded to.
-    canvases: list[list[int]] = field(default_factory=lambda: networks.CANVASES)
+def find_preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise BadInput(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return PRESETS[name]

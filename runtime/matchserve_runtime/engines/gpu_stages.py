@@ -12,7 +12,7 @@ from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.engines import cuda, tensorrt_library
 from matchserve_runtime.engines.plan import Plan
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.store.manifest import Built
+from matchserve_runtime.store.manifest import StoredModel
 from matchserve_runtime.store.program import Program, Stage
 
 OnDevice = dict[str, DeviceTensor]
@@ -35,7 +35,7 @@ class _Buffers:
 
 
 class GpuStages:
-    def __init__(self, built: Built, program: Program, files: Mapping[str, bytes], device: int) -> None:
+    def __init__(self, built: StoredModel, program: Program, files: Mapping[str, bytes], device: int) -> None:
         cuda.use_device(device)
         self._api = tensorrt_library.load(built.engine).api
         if program.holds_plugins:

@@ -6,11 +6,11 @@ from matchserve_runtime.engines import compiled, cuda, tensorrt_library
 from matchserve_runtime.engines.gpu import gpu_name
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.files import digest
-from matchserve_runtime.store.manifest import TENSORRT_RTX, Built
+from matchserve_runtime.store.manifest import TENSORRT_RTX, StoredModel
 
 
 class Plan:
-    def __init__(self, built: Built, file: str, content: bytes, device: int) -> None:
+    def __init__(self, built: StoredModel, file: str, content: bytes, device: int) -> None:
         self.library = tensorrt_library.load(built.engine)
         self._file, self._remedy = file, f"rebuild it on this machine with `{built.rebuild_command}`"
         self._runtime = self.library.api.Runtime(self.library.logger)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, Built
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, StoredModel
 from matchserve_runtime.store.program import Program
 
 
@@ -17,7 +17,7 @@ class Stages(Protocol):
 
 
 class ProgramRunner:
-    def __init__(self, built: Built, program: Program, files: Mapping[str, bytes], device: int = 0) -> None:
+    def __init__(self, built: StoredModel, program: Program, files: Mapping[str, bytes], device: int = 0) -> None:
         self.program = program
         self.stages: Stages
         if built.engine == ONNX_RUNTIME:

@@ -3,10 +3,10 @@
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability, gpu_name
 from matchserve_runtime.errors import Failure
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, Built, Manifest
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredModel
 
 
-def require_engine(built: Built) -> None:
+def require_engine(built: StoredModel) -> None:
     """Fail, with the remedy, unless this machine has what the model was built for."""
     if built.engine == ONNX_RUNTIME:
         return

@@ -11,12 +11,12 @@ from matchserve_plugins.fused.transformer import Transformer
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.devices import SCRATCH, Lengths, OnDevice, Op, Spec, laid_out
 from matchserve_runtime.devices.gpu import GpuDevice
-from matchserve_runtime.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
+from matchserve_runtime.exports.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_runtime.settings import MAX_KEYPOINTS
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelOp:
     launch: Callable[[Lengths, Addresses], None]
     # What other ops or the pipeline use too, and the bytes of each tensor that only these kernels do.
     shared: Callable[[Lengths], Mapping[str, Spec]]
@@ -46,12 +46,12 @@ def around_extractor(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
             "descriptors": Spec((lengths["batch"], WIDTH, MAX_KEYPOINTS), "float16"),
         }
 
-    before = Kernels(
+    before = KernelOp(
         lambda lengths, at: stem.enqueue(at, *shape(lengths), stream),
         lambda lengths: {"tile": Spec(shape(lengths), "uint8")},
         lambda lengths: stem.sizes(*shape(lengths)),
     )
-    after = Kernels(
+    after = KernelOp(
         lambda lengths, at: keypoints.enqueue(at, *shape(lengths), stream),
         outputs,
         lambda lengths: keypoints.sizes(*shape(lengths)),
@@ -72,14 +72,14 @@ def around_matcher(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
         layers.enqueue(at, 2 * lengths["batch"], lengths["bucket"], stream)
         assignment.enqueue(at, lengths["batch"], lengths["bucket"], stream)
 
-    before = Kernels(
+    before = KernelOp(
         lambda lengths, at: assignment.prepare(at, lengths["batch"], lengths["bucket"], stream),
         lambda lengths: _bytes(assignment.sizes(lengths["batch"], lengths["bucket"])),
     )
     return [
         before,
         plan,
-        Kernels(match, outputs, lambda lengths: layers.sizes(2 * lengths["batch"], lengths["bucket"])),
+        KernelOp(match, outputs, lambda lengths: layers.sizes(2 * lengths["batch"], lengths["bucket"])),
     ]
 
 

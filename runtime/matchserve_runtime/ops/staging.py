@@ -4,7 +4,7 @@ An extractor has these tensors, of which it may ignore all but the image:
 
     tile or canvas      uint8 (batch, height, width[, channels])   the image at the top left, and zeros beyond
     extent              int32 (batch, 2)     width and height of the image
-    window, placement   int32 (batch, 4)     where a tile lies, as graphs/superpoint.py describes them
+    window, placement   int32 (batch, 4)     where a tile lies, as families/superpoint/graph.py describes them
     max_keypoints, keypoint_threshold        int32 and float32 (batch,)
     slots               int32 (count,)       only its length matters: how many keypoints to return
 

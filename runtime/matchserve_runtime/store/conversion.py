@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from matchserve_runtime.store.field_types import checked
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, reading
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, StoredModel, reading
 from matchserve_runtime.store.program import Program
 
 FORMAT_VERSION = 3
@@ -13,7 +13,7 @@ FILE_NAME = "conversion.json"
 
 
 @dataclass(frozen=True)
-class Conversion(Built):
+class Conversion(StoredModel):
     name: str
     # What followed `matchserve convert`, apart from the flags that have fields below.
     arguments: list[str]

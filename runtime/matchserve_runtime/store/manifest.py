@@ -50,7 +50,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Network:
+class StoredNetwork:
     """An ONNX graph, a TensorRT plan or the program of a user's own model, stored beside the manifest."""
 
     file: str
@@ -64,7 +64,7 @@ class Network:
     kernels: Kernels | None = None
 
     @property
-    def planned(self) -> "Network | Kernels":
+    def planned(self) -> "StoredNetwork | Kernels":
         """What describes the tensors of `file`."""
         return self.kernels or self
 
@@ -76,7 +76,7 @@ class Network:
         )
 
 
-class Built:
+class StoredModel:
     """What matching models and converted ones have in common."""
 
     name: str
@@ -110,7 +110,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Manifest(Built):
+class Manifest(StoredModel):
     name: str
     preset: str
     licence: str
@@ -127,7 +127,7 @@ class Manifest(Built):
     precision: str
     # The GPU that ran the check.
     gpu: str | None
-    networks: dict[str, Network]
+    networks: dict[str, StoredNetwork]
     # SHA-256 of the weights' tensors, by network.
     sources: dict[str, str]
     # Agreement with ONNX Runtime in fp32, by case. None marks plans that have not run yet.
@@ -211,9 +211,9 @@ def read_intact(path: Path, sha256: str, rebuild_command: str) -> bytes:
     return content
 
 
-def _network(fields: dict[str, Any]) -> Network:
+def _network(fields: dict[str, Any]) -> StoredNetwork:
     kernels = fields.pop("kernels", None)
-    return Network(**_with_specs(fields), kernels=None if kernels is None else Kernels(**_with_specs(kernels)))
+    return StoredNetwork(**_with_specs(fields), kernels=None if kernels is None else Kernels(**_with_specs(kernels)))
 
 
 def _with_specs(fields: dict[str, Any]) -> dict[str, Any]:

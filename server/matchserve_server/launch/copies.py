@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matchserve_runtime.errors import Failure
-from matchserve_runtime.store.manifest import Built
+from matchserve_runtime.store.manifest import StoredModel
 from matchserve_runtime.store.repository import build_name
 from matchserve_server.launch.servable import servable
 
@@ -37,7 +37,7 @@ def stamp(folders: Folders) -> Stamp:
 class Copy:
     root: Path
     folders: Folders
-    built: Mapping[str, Built]
+    built: Mapping[str, StoredModel]
 
     @classmethod
     def of(cls, folders: Folders, scratch: Path) -> "Copy":

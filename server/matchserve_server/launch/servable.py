@@ -8,13 +8,13 @@ from pathlib import Path
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, Built, Manifest, read_intact
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, StoredModel, read_intact
 from matchserve_runtime.store.repository import latest_version
 from matchserve_runtime.store.stored import descriptions
 from matchserve_server.launch.executable import find_tritonserver
 
 
-def servable(models: Mapping[str, Path]) -> Mapping[str, Built]:
+def servable(models: Mapping[str, Path]) -> Mapping[str, StoredModel]:
     """The descriptions of those Triton models that are ours."""
     built = descriptions(models)
     for name, description in built.items():

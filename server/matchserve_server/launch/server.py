@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from matchserve_runtime.errors import Failure
-from matchserve_runtime.store.manifest import Built
+from matchserve_runtime.store.manifest import StoredModel
 from matchserve_runtime.store.replacement import whole_models
 from matchserve_runtime.store.repository import require_folder
 from matchserve_server.launch import supervisor
@@ -81,7 +81,7 @@ class Server:
         finally:
             self._overheard = None
 
-    def wait_until_ready(self, endpoints: Endpoints, built: Mapping[str, Built]) -> None:
+    def wait_until_ready(self, endpoints: Endpoints, built: Mapping[str, StoredModel]) -> None:
         deadline = time.monotonic() + START_SECONDS
         while not endpoints.is_open("grpc"):
             if self._process.poll() is not None:
@@ -132,7 +132,7 @@ class Server:
         self._process.wait()
         self._reader.join()
 
-    def _failure(self, what: str, built: Mapping[str, Built] | None = None) -> Failure:
+    def _failure(self, what: str, built: Mapping[str, StoredModel] | None = None) -> Failure:
         self._reader.join()
         return Failure(
             explanation(self._log, built or {})
@@ -146,7 +146,7 @@ def _errors(log: Iterable[str]) -> list[str]:
     return [line for line in log if re.match(r"E\d{4} ", line) and not HARMLESS.search(line)]
 
 
-def explanation(log: Iterable[str], built: Mapping[str, Built]) -> str | None:
+def explanation(log: Iterable[str], built: Mapping[str, StoredModel]) -> str | None:
     """Why one of our models did not load: in its own words, or else in Triton's, which offer no remedy."""
     text = "\n".join(log)
     if ours := re.search(r"\b(?:Failure|BadInput): (.+?)(?:\\n|$)", text, re.MULTILINE):
@@ -200,7 +200,7 @@ def running_server(
 @contextlib.contextmanager
 def server_of(
     models: Mapping[str, Path],
-    built: Mapping[str, Built],
+    built: Mapping[str, StoredModel],
     repository: Path,
     endpoints: Endpoints | None,
     extra_options: Sequence[str],

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from matchserve_runtime import check
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.checks import agreement
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.model import open_model
 from matchserve_runtime.pipeline import Pipeline
@@ -92,8 +92,8 @@ class Step(Answering[Job]):
             cuda.shrink_stacks()
         pipeline = Pipeline(open_model(self.manifest, self._folder, roles, self._device))
         if on_gpu:
-            reference = check.Reference.read(self.manifest, self._folder)
-            log.info("check passed: %s", check.check_networks(pipeline, reference))
+            reference = agreement.Reference.read(self.manifest, self._folder)
+            log.info("check passed: %s", agreement.check_networks(pipeline, reference))
         pipeline.warm_up()
         self.timers = pipeline.timers
         return pipeline

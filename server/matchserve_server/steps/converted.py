@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.checks.samples import errors_on, read_samples
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.samples import errors_on, read_samples
 from matchserve_server.steps.base import Answering, Request
 
 log = logging.getLogger(__name__)

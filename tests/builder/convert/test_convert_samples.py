@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from matchserve_builder.convert.convert import convert
+from matchserve_runtime.checks.samples import error_of, read_samples
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.samples import error_of, read_samples
 from matchserve_server.steps.converted import ConvertedStep
 from support import graphs
 from support.in_process import matchserve_here

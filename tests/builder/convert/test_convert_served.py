@@ -11,8 +11,8 @@ import pytest
 import tritonclient.grpc as triton
 
 from matchserve import InputError
+from matchserve_runtime.checks import samples
 from matchserve_runtime.errors import Failure
-from matchserve_runtime.store import samples
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_server.launch.server import running_server
 from support import graphs

@@ -14,8 +14,8 @@ from matchserve_builder.convert.reading import read_onnx, spec_of
 from matchserve_builder.convert.repairs import constants, half_precision, max_pool, opset, shapes, top_k
 from matchserve_builder.convert.repairs.index_guards import add_guards
 from matchserve_builder.plans import ParsedGraph
+from matchserve_runtime.checks.samples import error_of
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.store.samples import error_of
 from support.graphs import model_of, outputs_of
 
 RANDOM = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from matchserve_builder.presets import PRESETS
+from matchserve_builder.families import PRESETS
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_runtime.errors import BadInput
 from support import authors

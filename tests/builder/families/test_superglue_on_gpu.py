@@ -12,7 +12,7 @@ import pytest
 
 from matchserve import Client, InputError
 from matchserve_builder.networks import BUCKETS, CANVASES
-from matchserve_runtime.check import Reference
+from matchserve_runtime.checks.agreement import Reference
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import Role, version_folder

@@ -13,7 +13,7 @@ import torch
 
 from hub_snapshot import transformers_superglue
 from matchserve_builder.build import build
-from matchserve_builder.presets import PRESETS
+from matchserve_builder.families import PRESETS
 from matchserve_builder.weights.files import read_tensors
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.manifest import Manifest

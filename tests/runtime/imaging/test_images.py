@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 from matchserve import Features, InputError, images
 from matchserve.results import View
-from matchserve_builder.presets import PRESETS
+from matchserve_builder.families import PRESETS
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.imaging.jpeg_header import read_jpeg_header

@@ -10,10 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from matchserve_builder.own import photos as sample
-from matchserve_builder.own.build import build_own
-from matchserve_builder.own.matchers import UsersMatcher
-from matchserve_builder.own.source import Source
+from matchserve_builder.exports import photos as sample
+from matchserve_builder.exports.build import build_own
+from matchserve_builder.exports.matchers import UsersMatcher
+from matchserve_builder.exports.source import Source
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.imaging.photos import Photo

@@ -11,20 +11,20 @@ import onnx
 from matchserve_builder.assemble import Report
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.profiles import Profile
-from matchserve_builder.graphs import superpoint
-from matchserve_builder.own import extractor_roles
-from matchserve_builder.own.lift_superpoint import FoundSuperPoint, find_superpoint
-from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
-from matchserve_builder.own.thresholds import applied_threshold
+from matchserve_builder.exports import extractor_roles
+from matchserve_builder.exports.lift_superpoint import FoundSuperPoint, find_superpoint
+from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.exports.thresholds import applied_threshold
+from matchserve_builder.families.superpoint import graph as superpoint
 from matchserve_builder.reference import InFp32
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.engines.onnx_runtime import reason_of
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.exports.dense import NMS_RADIUS, unit_columns
+from matchserve_runtime.exports.extractor import LARGEST_SIDE, SMALLEST_SIDE, ExportedExtractor, image_axes
+from matchserve_runtime.exports.wiring import EXPORTED_COLOUR_DETECTOR, EXPORTED_DETECTOR, Wiring
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.features import Features
-from matchserve_runtime.own.dense import NMS_RADIUS, unit_columns
-from matchserve_runtime.own.extractor import LARGEST_SIDE, SMALLEST_SIDE, OwnExtractor, image_axes
-from matchserve_runtime.own.wiring import OWN_COLOUR_DETECTOR, OWN_DETECTOR, Wiring
 from matchserve_runtime.settings import MAX_KEYPOINTS, Settings
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.tiles import BORDER, CELL
@@ -83,8 +83,8 @@ def study_extractor(
         return _as_exported(source, trial)
 
 
-def _adapter(source: Source, wiring: Wiring, tensors: list[str] | None = None) -> OwnExtractor:
-    return OwnExtractor(partial(source.original.run, tensors=tensors), source.original.inputs, wiring, 0)
+def _adapter(source: Source, wiring: Wiring, tensors: list[str] | None = None) -> ExportedExtractor:
+    return ExportedExtractor(partial(source.original.run, tensors=tensors), source.original.inputs, wiring, 0)
 
 
 def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
@@ -101,7 +101,7 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
             continue
         if len(wiring.roles) == 1:
             wiring = replace(wiring, roles=wiring.roles | extractor_roles.output_roles(source, outputs, size))
-        same_outputs = OwnExtractor(lambda _, given=outputs: given, source.original.inputs, wiring, 0)  # type: ignore[misc]
+        same_outputs = ExportedExtractor(lambda _, given=outputs: given, source.original.inputs, wiring, 0)  # type: ignore[misc]
         with source.blaming_roles():
             found.append((image, same_outputs.extract([(image, BEST)])[0]))
     if len(found) == 2:
@@ -221,11 +221,11 @@ def _as_exported(source: Source, trial: _Trial) -> StudiedExtractor:
     image, features = trial.found[0]
     wiring = _with_side_multiple(source, trial.wiring, image)
     (spec,), width = source.original.inputs, len(features.descriptors)
-    adapter = OwnExtractor(source.original.run, [spec], wiring, width)
+    adapter = ExportedExtractor(source.original.run, [spec], wiring, width)
     ends = [np.zeros((side, side, *image.shape[2:]), np.uint8) for side in (SMALLEST_SIDE, LARGEST_SIDE)]
     shapes = [list(adapter.model_inputs(one)[spec.name].shape) for one in (ends[0], image, ends[1])]
     form = AsExported(source, wiring, Profile({spec.name: shapes}, {}), [adapter.model_inputs(image)])
-    detector = OWN_COLOUR_DETECTOR if adapter.takes_colour else OWN_DETECTOR
+    detector = EXPORTED_COLOUR_DETECTOR if adapter.takes_colour else EXPORTED_DETECTOR
     if "descriptor_map" in wiring.roles.values():
         threshold = 0 if "reliability_map" in wiring.roles.values() else SUPERPOINT_THRESHOLD
         return StudiedExtractor(form, detector, width, BEST.max_keypoints, threshold, adapter)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import onnx
 
 from matchserve_builder.convert.flow import Flow, attributes_of
-from matchserve_builder.graphs.superpoint import NMS_RADII
-from matchserve_builder.own.source import NotLiftable
-from matchserve_builder.weights.superpoint import CONVOLUTIONS
+from matchserve_builder.exports.source import NotLiftable
+from matchserve_builder.families.superpoint.graph import NMS_RADII
+from matchserve_builder.families.superpoint.weights import CONVOLUTIONS
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.own.dense import NMS_RADIUS
+from matchserve_runtime.exports.dense import NMS_RADIUS
 from matchserve_runtime.tiles import BORDER
 
 ENCODER = ("1a", "1b", "2a", "2b", "3a", "3b", "4a", "4b")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from matchserve_builder.convert.flow import Flow
-from matchserve_builder.own.source import Source
+from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Array, Tensors
 
 COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")

@@ -18,7 +18,7 @@ from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.fused import Fused
 from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.own.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
+from matchserve_runtime.exports.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_runtime.tiles import BORDER, CELL
 
 DESCRIPTOR_WIDTH = 256

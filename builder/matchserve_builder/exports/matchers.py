@@ -8,17 +8,17 @@ import onnx
 
 from matchserve_builder.assemble import Report
 from matchserve_builder.convert.profiles import Profile
-from matchserve_builder.graphs.superglue import fused_superglue, superglue_graph
-from matchserve_builder.own import matcher_roles
-from matchserve_builder.own.lift_superglue import FoundSuperGlue, find_superglue
-from matchserve_builder.own.source import AsExported, Lifted, NotLiftable, Source
-from matchserve_builder.own.thresholds import applied_threshold
+from matchserve_builder.exports import matcher_roles
+from matchserve_builder.exports.lift_superglue import FoundSuperGlue, find_superglue
+from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.exports.thresholds import applied_threshold
+from matchserve_builder.families.superglue.graph import fused_superglue, superglue_graph
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines.onnx_runtime import Session
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.exports.matcher import ExportedMatcher, fixed_counts
+from matchserve_runtime.exports.wiring import Wiring
 from matchserve_runtime.features import Features
-from matchserve_runtime.own.matcher import OwnMatcher, fixed_counts
-from matchserve_runtime.own.wiring import Wiring
 from matchserve_runtime.padding import Pair, pad, unpad
 from matchserve_runtime.settings import MAX_KEYPOINTS
 
@@ -38,7 +38,7 @@ class StudiedMatcher:
     form: Lifted | AsExported
     match_threshold: float
     # In fp32 on the CPU.
-    reference: OwnMatcher | Session
+    reference: ExportedMatcher | Session
     # The most keypoints that it takes, and whether it takes fewer.
     capacity: int = MAX_KEYPOINTS
     takes_fewer: bool = True
@@ -48,7 +48,7 @@ class StudiedMatcher:
     lowest_threshold: float = 0
 
 
-def run_pair(runner: OwnMatcher | Session, pair: Pair) -> Tensors:
+def run_pair(runner: ExportedMatcher | Session, pair: Pair) -> Tensors:
     return unpad(runner.run(pad(pair, max(pair.longest, 2))), (len(pair.first), len(pair.second)))
 
 
@@ -89,9 +89,9 @@ class UsersMatcher:
         given = self._source.original.run(inputs)
         outputs = matcher_roles.output_roles(self._source, given, counts)
         wiring = Wiring(self._roles | self._source.with_unused(outputs), self._frame)
-        theirs = OwnMatcher(self._source.original.run, self._inputs, wiring)
+        theirs = ExportedMatcher(self._source.original.run, self._inputs, wiring)
         with self._source.blaming_roles():
-            matched = run_pair(OwnMatcher(lambda _: given, self._inputs, wiring), pair)
+            matched = run_pair(ExportedMatcher(lambda _: given, self._inputs, wiring), pair)
         report(f"Matcher: {wiring.summary}")
         # A model that picks its matches has applied a threshold of its own.
         threshold = USUAL_THRESHOLD if "log_assignment" in outputs.values() else 0
@@ -128,7 +128,7 @@ class UsersMatcher:
         return applied_threshold(self._source, inputs, names.get("matches0") or names["pairs"], kept)
 
     def _model_inputs(self, pair: Pair) -> Tensors:
-        adapter = OwnMatcher(self._source.original.run, self._inputs, Wiring(self._roles, self._frame))
+        adapter = ExportedMatcher(self._source.original.run, self._inputs, Wiring(self._roles, self._frame))
         return adapter.model_inputs({name: array[0] for name, array in pad(pair, pair.longest).items()})
 
     def _profile(self, features: Sequence[Features], usual: Tensors) -> Profile:
@@ -178,7 +178,7 @@ class UsersMatcher:
                 if role[:-1] in swapped and name not in self._source.told:
                     self._roles[name] = swapped[role[:-1]] + role[-1]
 
-    def _lifted(self, found: FoundSuperGlue, theirs: OwnMatcher, pair: Pair, report: Report) -> StudiedMatcher:
+    def _lifted(self, found: FoundSuperGlue, theirs: ExportedMatcher, pair: Pair, report: Report) -> StudiedMatcher:
         inner = self._source.original.run(self._model_inputs(pair), [found.couplings])
         weights = found.weights | {"bin_score": inner[found.couplings].ravel()[-1]}
         form = Lifted(

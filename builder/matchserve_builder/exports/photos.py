@@ -6,11 +6,11 @@ import cv2
 import numpy as np
 
 from matchserve_builder import reference
-from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
+from matchserve_runtime.checks import agreement
+from matchserve_runtime.exports.dense import unit_columns
 from matchserve_runtime.extractors.sift import DESCRIPTOR_WIDTH, RootSift
 from matchserve_runtime.features import Features
-from matchserve_runtime.own.dense import unit_columns
 
 # About what each view holds at its own size.
 KEYPOINTS_IN_A_VIEW = 2048
@@ -31,7 +31,7 @@ def stand_in_features(images: list[Array], width: int, count: int) -> list[Featu
     moved copy of the first, with more or less noise, and the rest is its own and has no partners.
     """
     random = np.random.default_rng(0)
-    found = RootSift().extract([(image, replace(check.SETTINGS, max_keypoints=count)) for image in images])
+    found = RootSift().extract([(image, replace(agreement.SETTINGS, max_keypoints=count)) for image in images])
     mean = np.hstack([features.descriptors for features in found]).mean(axis=1, keepdims=True)
     size = max(width, DESCRIPTOR_WIDTH)
     rotation = np.linalg.qr(random.standard_normal((size, size)))[0][:width, :DESCRIPTOR_WIDTH]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from matchserve_builder.graphs.lightglue import HEAD_WIDTH, LAYERS, WIDTH
+from matchserve_builder.families.lightglue.graph import HEAD_WIDTH, LAYERS, WIDTH
 from matchserve_builder.weights import files, hub
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
@@ -29,6 +29,11 @@ HUB_RENAMES = (
 )
 # Projections that the authors fuse or share, and `transformers` keeps apart.
 HUB_PARTS = {"Wqkv": ("q_proj", "k_proj", "v_proj"), "to_qk": ("q_proj", "k_proj")}
+
+
+def file_names(extractor: str) -> list[str]:
+    """The published name, and those under which the authors' code and kornia cache the file."""
+    return [f"{extractor}_lightglue{end}" for end in (".pth", "_v0-1_arxiv.pth", "_v0-1_arxiv-pth")]
 
 
 def read_lightglue(path: Path, descriptor_width: int) -> Tensors:

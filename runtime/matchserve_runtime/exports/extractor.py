@@ -7,10 +7,10 @@ import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.exports import dense
+from matchserve_runtime.exports.wiring import Wiring
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.views import view_of
-from matchserve_runtime.own import dense
-from matchserve_runtime.own.wiring import Wiring
 from matchserve_runtime.settings import AREA, Settings
 from matchserve_runtime.store.manifest import TensorSpec
 
@@ -26,7 +26,7 @@ def image_axes(spec: TensorSpec, wiring: Wiring) -> tuple[int | str, int | str, 
     return spec.shape[-3] if len(spec.shape) > 2 else 1, spec.shape[-2], spec.shape[-1]
 
 
-class OwnExtractor:
+class ExportedExtractor:
     def __init__(
         self, run: Callable[[Tensors], Tensors], inputs: Sequence[TensorSpec], wiring: Wiring, descriptor_width: int
     ) -> None:

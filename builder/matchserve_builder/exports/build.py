@@ -13,22 +13,22 @@ from matchserve_builder import claims, fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.configs import configs_digest
 from matchserve_builder.convert.programs import Target, build_program, repair_for
+from matchserve_builder.exports import extractor_roles, photos
+from matchserve_builder.exports.extractors import StudiedExtractor, study_extractor
+from matchserve_builder.exports.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
+from matchserve_builder.exports.source import AsExported, Lifted, Source, assign_roles
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.own import extractor_roles, photos
-from matchserve_builder.own.extractors import StudiedExtractor, study_extractor
-from matchserve_builder.own.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
-from matchserve_builder.own.source import AsExported, Lifted, Source, assign_roles
 from matchserve_builder.reference import FEWEST_MATCHES
-from matchserve_runtime import check
 from matchserve_runtime.arrays import Array
+from matchserve_runtime.checks import agreement
+from matchserve_runtime.checks.samples import Sample
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.exports import wiring
 from matchserve_runtime.features import Features
 from matchserve_runtime.files import digest
-from matchserve_runtime.own import wiring
 from matchserve_runtime.settings import Settings
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, Network
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, StoredNetwork
 from matchserve_runtime.store.repository import model_names, require_folder, version_folder
-from matchserve_runtime.store.samples import Sample
 
 LICENCE = "That of your files, which also covers the plans made from them."
 EXTRACTOR_ROLES = (*wiring.EXTRACTOR_INPUTS, *wiring.EXTRACTOR_OUTPUTS)
@@ -95,7 +95,7 @@ def build_own(
         study_extractor(sources["extractor"], photos.views()[0], pixel_range, draft, report) if extractor else None
     )
     width = _descriptor_width(studied, users_matcher, sources)
-    count = max(*check.COUNTS, *(fixed or 0 for fixed in (users_matcher.fixed_counts if users_matcher else [])))
+    count = max(*agreement.COUNTS, *(fixed or 0 for fixed in (users_matcher.fixed_counts if users_matcher else [])))
     images, features = _real_features(studied, width, count)
     matching = users_matcher.study(features, report) if users_matcher else _ratio_test(width, report)
     reference = _reference(images, features, matching, alone=studied is None)
@@ -131,7 +131,7 @@ def _draft(name: str, target: Target, backend: str, arguments: list[str], source
         licence=LICENCE,
         detector=None,
         descriptor_width=0,
-        defaults=check.SETTINGS,
+        defaults=agreement.SETTINGS,
         buckets=networks.BUCKETS,
         canvases=[],
         engine=target.engine.name,
@@ -183,11 +183,11 @@ def _descriptor_width(
 
 def _real_features(extractor: StudiedExtractor | None, width: int, count: int) -> tuple[list[Array], list[Features]]:
     images = photos.views(keypoints=count)
-    if not extractor or extractor.detector != wiring.OWN_COLOUR_DETECTOR:
+    if not extractor or extractor.detector != wiring.EXPORTED_COLOUR_DETECTOR:
         images = [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images]
     if extractor is None:
         return images, photos.stand_in_features(images, width, count)
-    settings = dataclasses.replace(check.SETTINGS, max_keypoints=count)
+    settings = dataclasses.replace(agreement.SETTINGS, max_keypoints=count)
     return images, extractor.reference.extract([(image, settings) for image in images])
 
 
@@ -199,8 +199,8 @@ def _ratio_test(width: int, report: Report) -> StudiedMatcher:
 
 def _reference(
     images: list[Array], features: list[Features], matcher: StudiedMatcher, *, alone: bool
-) -> check.Reference:
-    pairs = [check.pair_of(features, count, matcher.fixed_counts) for count in check.COUNTS]
+) -> agreement.Reference:
+    pairs = [agreement.pair_of(features, count, matcher.fixed_counts) for count in agreement.COUNTS]
     matched = [run_pair(matcher.reference, pair) for pair in pairs]
     matches, confidences = ([result[name][0] for result in matched] for name in ("matches0", "matching_scores0"))
     fewest = min(np.count_nonzero(partners >= 0) for partners in matches)
@@ -214,11 +214,11 @@ def _reference(
             f"these models find only {fewest} matches between two views of one scene; check the roles above, which "
             f"--tensor changes, and --keypoint-frame, and that masks are true for real keypoints; {other}"
         )
-    return check.Reference(images, features, matches, confidences)
+    return agreement.Reference(images, features, matches, confidences)
 
 
 def _defaults(extractor: StudiedExtractor | None, matcher: StudiedMatcher) -> Settings:
-    limit, threshold, lowest = check.SETTINGS.max_keypoints, 0.0, 0.0
+    limit, threshold, lowest = agreement.SETTINGS.max_keypoints, 0.0, 0.0
     if extractor:
         limit, threshold = min(extractor.max_keypoints, matcher.capacity), extractor.keypoint_threshold
         lowest = extractor.lowest_threshold
@@ -235,7 +235,7 @@ def _defaults(extractor: StudiedExtractor | None, matcher: StudiedMatcher) -> Se
 
 def _network(
     role: str, form: Lifted | AsExported, target: Target, width: int, report: Report
-) -> tuple[Network, dict[str, bytes]]:
+) -> tuple[StoredNetwork, dict[str, bytes]]:
     if isinstance(form, Lifted):
         graph = form.graph(DTYPES[target.precision], target.engine.builds_plans)
         content = graph.SerializeToString()
@@ -250,5 +250,5 @@ def _network(
     # Triton sees the tensors that every matcher has.
     outside = networks.describe(role, ratio_test_graph(width), b"") if role == "matcher" else None
     inputs, outputs, ranges = (outside.inputs, outside.outputs, outside.ranges) if outside else ([], [], {})
-    network = Network(f"{role}.json", digest(content), inputs, outputs, ranges, program.files)
+    network = StoredNetwork(f"{role}.json", digest(content), inputs, outputs, ranges, program.files)
     return network, built.files | {network.file: content}

@@ -16,8 +16,8 @@ from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.graphs.fused import Fused
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.exports.wiring import Wiring
 from matchserve_runtime.files import digest
-from matchserve_runtime.own.wiring import Wiring
 
 
 class Source:

@@ -6,7 +6,7 @@ Both images of a pair pass through each layer together, as neighbours on the bat
 import numpy as np
 import onnx
 
-from matchserve_builder.graphs import sinkhorn
+from matchserve_builder.families.superglue import sinkhorn
 from matchserve_builder.graphs.affine import Affine
 from matchserve_builder.graphs.fused import Fused, attention_inputs, stacked
 from matchserve_builder.graphs.graph import Graph, Value

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from matchserve_builder.convert.reading import spec_of
-from matchserve_builder.own.source import Source
+from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.store.manifest import TensorSpec
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from matchserve_builder.own.source import Source
+from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.tiles import CELL

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from matchserve_runtime.store.program import Program
 
 # The detectors of models whose extractor is the user's own, taking grey or RGB.
-OWN_DETECTOR, OWN_COLOUR_DETECTOR = "own", "own-rgb"
+EXPORTED_DETECTOR, EXPORTED_COLOUR_DETECTOR = "own", "own-rgb"
 
 EXTRACTOR_INPUTS = ("image", "image_channels_last")
 EXTRACTOR_OUTPUTS = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.own.wiring import KEYPOINT_FRAMES, Wiring
+from matchserve_runtime.exports.wiring import KEYPOINT_FRAMES, Wiring
 from matchserve_runtime.padding import stack, unstack
 from matchserve_runtime.store.manifest import TensorSpec
 
@@ -24,7 +24,7 @@ def fixed_counts(inputs: Sequence[TensorSpec], wiring: Wiring) -> list[int | Non
     return counts
 
 
-class OwnMatcher:
+class ExportedMatcher:
     """It runs on the tensors that every matcher takes."""
 
     def __init__(self, run: Callable[[Tensors], Tensors], inputs: Sequence[TensorSpec], wiring: Wiring) -> None:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from matchserve_builder.graphs.disk import DOWN_WIDTHS, KERNEL, UP_WIDTHS
+from matchserve_builder.families.disk.graph import DOWN_WIDTHS, KERNEL, UP_WIDTHS
 from matchserve_builder.weights import files
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput

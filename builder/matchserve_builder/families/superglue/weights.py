@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from matchserve_builder.graphs.superglue import CHANNELS_BY_HEAD, ENCODER_WIDTHS, HEADS, LAYERS, WIDTH
-from matchserve_builder.weights import files, hub, superpoint
+from matchserve_builder.families.superglue.graph import CHANNELS_BY_HEAD, ENCODER_WIDTHS, HEADS, LAYERS, WIDTH
+from matchserve_builder.families.superpoint import weights as superpoint
+from matchserve_builder.weights import files, hub
 from matchserve_builder.weights.files import Shapes
 from matchserve_runtime.arrays import Array, Tensors
 
