@@ -11,7 +11,7 @@ from matchserve_cli.common import DEFAULT_REPOSITORY, add_repository_option, bui
 from matchserve_runtime.errors import BadInput, for_repository
 
 if TYPE_CHECKING:
-    from matchserve_server.launch.endpoints import Tls
+    from matchserve_server.launch.endpoints import ServerTls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +47,11 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _tls(options: argparse.Namespace) -> "Tls | None":
-    from matchserve_server.launch.endpoints import Tls
+def _tls(options: argparse.Namespace) -> "ServerTls | None":
+    from matchserve_server.launch.endpoints import ServerTls
 
     if options.tls_cert and options.tls_key:
-        return Tls(options.tls_cert, options.tls_key, options.tls_client_ca)
+        return ServerTls(options.tls_cert, options.tls_key, options.tls_client_ca)
     if options.tls_cert or options.tls_key or options.tls_client_ca:
         raise BadInput("TLS needs a certificate and its key; give both --tls-cert and --tls-key")
     return None

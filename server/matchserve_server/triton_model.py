@@ -17,10 +17,10 @@ from PIL import Image
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
+from matchserve_server.launch.response_cache import refuse_response_cache
 from matchserve_server.metrics import Metrics
 from matchserve_server.pair_requests import NotCached
 from matchserve_server.private_memory import make_shared_memory_private
-from matchserve_server.response_cache import refuse_response_cache
 from matchserve_server.steps.base import Answer, Request, Step
 from matchserve_server.steps.converted import ConvertedStep
 from matchserve_server.steps.direct import DirectStep, ExtractStep

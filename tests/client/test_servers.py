@@ -240,7 +240,10 @@ def pem(tmp_path_factory):
 def secure(repository, pem):
     """The ports of two servers with TLS. The second also wants the caller's certificate and a header."""
     identity = pem / "localhost.crt", pem / "localhost.key"
-    places = own_port(tls=endpoints.Tls(*identity)), own_port(tls=endpoints.Tls(*identity, pem / "caller.crt"))
+    places = (
+        own_port(tls=endpoints.ServerTls(*identity)),
+        own_port(tls=endpoints.ServerTls(*identity, pem / "caller.crt")),
+    )
     guard = [f"--grpc-restricted-protocol=inference:token={SECRET}"]
     with (
         running_server(repository, places[0], only=["sift"]),

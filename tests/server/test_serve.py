@@ -25,7 +25,7 @@ from matchserve.connection import Connection, Deadline
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.slots import CPU_MEGABYTES
 from matchserve_server.launch import executable, server
-from matchserve_server.launch.endpoints import Tls
+from matchserve_server.launch.endpoints import ServerTls
 from matchserve_server.launch.server import running_server
 from support.certificates import self_signed
 from support.in_process import matchserve_here
@@ -187,7 +187,7 @@ def test_tls_admits_whom_it_should(one_model, pem, mutual):
 )
 def test_files_that_tls_cannot_use_are_named(pem, files, message):
     with pytest.raises(BadInput, match=message):
-        Tls(*(pem / file for file in files)).require_usable()
+        ServerTls(*(pem / file for file in files)).require_usable()
 
 
 def test_half_of_the_tls_options_do_not_serve_in_the_clear(one_model, pem):

@@ -12,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Tls:
+class ServerTls:
     """PEM files. With `client_ca`, a client must show a certificate that it signed."""
 
     certificate: Path
@@ -53,7 +53,7 @@ class Endpoints:
     grpc_port: int = 8001
     http_port: int | None = 8000
     metrics_port: int | None = 8002
-    tls: Tls | None = None
+    tls: ServerTls | None = None
 
     @property
     def ports(self) -> dict[str, int | None]:

@@ -13,7 +13,7 @@ from matchserve_server.launch.copies import Copy, Folders, Stamp, by_build, stam
 from matchserve_server.launch.endpoints import Endpoints
 from matchserve_server.launch.polled_models import BACK, NEXT, NotLoaded, PolledModels
 from matchserve_server.launch.server import LogListener, Server, scratch_folder, server_of
-from matchserve_server.triton_configs import steps_of
+from matchserve_server.launch.triton_configs import steps_of
 
 LOOK_SECONDS = 0.5
 # With strict readiness, the whole server would call itself unready while any new model loads.

@@ -25,8 +25,8 @@ from matchserve_server.launch import supervisor
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.executable import find_tritonserver, is_plain
 from matchserve_server.launch.servable import servable
+from matchserve_server.launch.triton_configs import steps_of
 from matchserve_server.launch.triton_options import triton_options, with_absolute_paths
-from matchserve_server.triton_configs import steps_of
 
 # A first start on a GPU compiles kernels for every model.
 START_SECONDS = 900

@@ -31,7 +31,7 @@ def _cached_ensembles_over(model: Path) -> list[str]:
     if not suspects:
         return []
     # The parser imports gRPC, which a model's process has no other use for.
-    from matchserve_server.triton_configs import read_config, steps_of
+    from matchserve_server.launch.triton_configs import read_config, steps_of
 
     def runs_the_model(ensemble: Path) -> bool:
         reached = steps_of(ensemble)
