@@ -109,7 +109,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _print_commands(options: argparse.Namespace, sweep: "Sweep", url: str) -> None:
-    from matchserve.connection import DEFAULT_PORT
+    from matchserve.transport.addresses import DEFAULT_PORT
 
     if options.url is None:
         url = f"localhost:{DEFAULT_PORT}"

@@ -113,7 +113,7 @@ def _read_text(path: Path) -> str:
 
 def checked_settings(options: argparse.Namespace) -> dict[str, Any]:
     """Those that the user chose. They and the timeout are checked here, before any server is started."""
-    from matchserve.connection import Deadline
+    from matchserve.transport.retries import Deadline
 
     Deadline(options.timeout)
     settings = {name: value for name in SETTINGS if (value := getattr(options, name)) is not None}

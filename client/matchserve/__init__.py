@@ -6,7 +6,7 @@ from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, Ser
 from matchserve.geometry import Geometry
 from matchserve.plot import plot_matches
 from matchserve.results import Features, Matches, View
-from matchserve.security import Tls
+from matchserve.transport.security import Tls
 
 __all__ = [
     "AsyncClient",

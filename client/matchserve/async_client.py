@@ -7,10 +7,10 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from matchserve.client import DEFAULT_TIMEOUT, Client
-from matchserve.connection import DEFAULT_PORT
 from matchserve.results import Matches
-from matchserve.retries import RECONNECT_SECONDS
-from matchserve.security import Tls
+from matchserve.transport.addresses import DEFAULT_PORT
+from matchserve.transport.retries import RECONNECT_SECONDS
+from matchserve.transport.security import Tls
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

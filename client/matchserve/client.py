@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from matchserve import images, many
-from matchserve.connection import DEFAULT_PORT, Connection, Deadline, Tensors, UnknownModel, require_one_build
-from matchserve.direct import Direct, file_of
-from matchserve.errors import InputError, MatchserveError
+from matchserve import images
+from matchserve.errors import BadImage, InputError, MatchserveError, UnknownModel, require_one_build
 from matchserve.images import ImageLike
-from matchserve.many import Pair
 from matchserve.results import Features, Matches
-from matchserve.retries import RECONNECT_SECONDS
-from matchserve.security import Tls
-from matchserve.server_cache import NO_KEYPOINTS, ServerCache
+from matchserve.streaming.pairs import Pair, PairStream
+from matchserve.streaming.server_cache import NO_KEYPOINTS, ServerCache
 from matchserve.tensors import as_inputs, feature_tensors, features_from, matches_between, matches_from, origin_of
+from matchserve.transport.addresses import DEFAULT_PORT
+from matchserve.transport.connection import Connection
+from matchserve.transport.direct import Direct, file_of
+from matchserve.transport.retries import RECONNECT_SECONDS, Deadline
+from matchserve.transport.security import Tls
+from matchserve.transport.wire import Tensors
 
 DEFAULT_TIMEOUT = 120.0
 SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached"}
@@ -179,7 +181,7 @@ class Client:
             "keypoint_threshold": keypoint_threshold,
             "timeout": timeout,
         }
-        matcher = many.Matcher(
+        matcher = PairStream(
             partial(self.match, model=model, match_threshold=match_threshold, **extraction),
             partial(self.extract, model=model, **extraction),
             ServerCache(
@@ -210,7 +212,7 @@ class Client:
             types = {name: dtype for name, (dtype, _) in self._connection.inputs(model, deadline).items()}
         except UnknownModel as error:
             served = ", ".join(self._connection.models_with_role("converted", deadline)) or "none"
-            raise InputError(
+            raise UnknownModel(
                 f"the server at {self._connection.url} has no model {model!r} (its converted ones are {served}); "
                 f"add it with `matchserve convert` {RELOAD}"
             ) from error
@@ -245,12 +247,9 @@ class Client:
 
         try:
             return self._call(role, model, timeout, send)
-        except InputError as error:
+        except BadImage as error:
             # The server knows an image only by the name of its tensor.
-            subject, _, rest = str(error).partition(" ")
-            if subject not in labels:
-                raise
-            raise InputError(f"{labels[subject]} {rest}") from error
+            raise BadImage(labels.get(error.image, error.image), error.problem) from error
 
     def _send_features(
         self, role: str, model: str | None, match_threshold: float | None, timeout: float | None, inputs: Tensors
@@ -286,7 +285,7 @@ class Client:
         except UnknownModel as error:
             self._only_model.pop(role, None)
             served = ", ".join(self._models(role, deadline)) or "none"
-            raise InputError(
+            raise UnknownModel(
                 f"the server at {self._connection.url} has no model {model!r} (it has {served}); "
                 f"choose one that it has, or add this one with `matchserve build` {RELOAD}"
             ) from error
@@ -295,7 +294,7 @@ class Client:
         names = self._models(role, deadline)
         if len(names) != 1:
             remedy = "name the model to use" if names else f"add one with `matchserve build` {RELOAD}"
-            raise InputError(f"the server at {self._connection.url} has {', '.join(names) or 'no models'}; {remedy}")
+            raise UnknownModel(f"the server at {self._connection.url} has {', '.join(names) or 'no models'}; {remedy}")
         return self._only_model.setdefault(role, names[0])
 
 

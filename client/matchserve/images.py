@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from matchserve.errors import InputError
+from matchserve.errors import BadImage, InputError
 from matchserve.extras import needing
 from matchserve.files import PathLike
 
@@ -43,9 +43,9 @@ def encode(image: ImageLike, label: str) -> bytes:
     elif isinstance(image, Image.Image | SupportsArray):
         encoded = _encode_pixels(*_pixels_of(image, label), label)
     else:
-        raise InputError(f"{label} has type {type(image).__name__}; give a path, the bytes of a file, or an array")
+        raise BadImage(label, f"has type {type(image).__name__}; give a path, the bytes of a file, or an array")
     if not encoded:
-        raise InputError(f"{label} is empty; give an image file")
+        raise BadImage(label, "is empty; give an image file")
     _require_within_limit(len(encoded), label)
     return encoded
 
@@ -64,7 +64,7 @@ def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:
         # A client alone has none of the server's decoders.
         return _by_pillow(encoded, label)
     except BadInput as error:
-        raise InputError(f"{label} {error}") from error
+        raise BadImage(label, str(error)) from error
 
 
 def teach_pillow_heic(encoded: bytes, purpose: str) -> None:
@@ -90,7 +90,7 @@ def _by_pillow(encoded: bytes, label: str) -> tuple[Image.Image, int]:
 
 def _require_within_limit(size: int, label: str) -> None:
     if size > MAX_IMAGE_BYTES:
-        raise InputError(f"{label} has {size:,} bytes, over the limit of {MAX_IMAGE_BYTES:,}; compress or shrink it")
+        raise BadImage(label, f"has {size:,} bytes, over the limit of {MAX_IMAGE_BYTES:,}; compress or shrink it")
 
 
 def _read(path: PathLike) -> bytes:
@@ -101,9 +101,11 @@ def _read(path: PathLike) -> bytes:
             # A pipe has no size, and may have no end.
             encoded = file.read(size or MAX_IMAGE_BYTES + 1) if size <= MAX_IMAGE_BYTES else b""
     except FileNotFoundError as error:
-        raise InputError(f"{path} does not exist; check the path") from error
+        raise BadImage(str(path), "does not exist; check the path") from error
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path} ({getattr(error, 'strerror', error)}); give an image file") from error
+        raise BadImage(
+            str(path), f"cannot be read ({getattr(error, 'strerror', error)}); give an image file"
+        ) from error
     _require_within_limit(size, os.fspath(path))
     return encoded
 
@@ -116,7 +118,7 @@ def _pixels_of(image: Image.Image | SupportsArray, label: str) -> tuple[NDArray[
         is_grey = image.mode == "L" or image.mode.startswith(("I", "F"))
         pixels = np.asarray(image if is_grey else image.convert("RGB"))
     except UNREADABLE as error:
-        raise InputError(f"cannot read the pixels of {label} ({error}); give a whole image") from error
+        raise BadImage(label, f"has pixels that cannot be read ({error}); give a whole image") from error
     try:
         # Only now, since Pillow turns a TIFF as it loads it, and then drops the tag.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -153,7 +155,7 @@ def _channels_last(array: NDArray[Any], label: str) -> NDArray[Any]:
     if pixels.ndim == 3 and pixels.shape[2] not in CHANNEL_COUNTS and pixels.shape[0] in CHANNEL_COUNTS:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.size == 0 or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in CHANNEL_COUNTS)):
-        raise InputError(f"{label} has shape {array.shape}; give (height, width) or (height, width, 3) pixels")
+        raise BadImage(label, f"has shape {array.shape}; give (height, width) or (height, width, 3) pixels")
     if pixels.ndim == 2:
         return pixels
     # The server would ignore alpha, which may be on another scale than the colours.
@@ -164,9 +166,9 @@ def _eight_bit(pixels: NDArray[Any], label: str) -> NDArray[Any]:
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.kind not in "fiu":
-        raise InputError(f"{label} has {pixels.dtype} pixels; give integers or floats")
+        raise BadImage(label, f"has {pixels.dtype} pixels; give integers or floats")
     if not np.isfinite(pixels).any():
-        raise InputError(f"{label} has only NaN or infinite pixels; check how it was computed")
+        raise BadImage(label, "has only NaN or infinite pixels; check how it was computed")
     # The server's own rule, so that an array gives what its file does. That module needs only NumPy.
     from matchserve_runtime.imaging.depth import eight_bit
 

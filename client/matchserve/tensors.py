@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from matchserve.errors import InputError
 from matchserve.images import as_array
 from matchserve.results import Features, Matches, View, frozen
-from matchserve.wire import Tensors
+from matchserve.transport.wire import Tensors
 
 
 def feature_tensors(features: Features, side: int) -> Tensors:

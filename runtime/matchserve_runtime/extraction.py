@@ -132,7 +132,7 @@ class Extraction:
                 task.outcome = self._empty(task, work)
         except BadInput as error:
             # A new one, since its traceback would keep the pixels until every batch had been answered.
-            task.outcome = BadInput(*error.args)
+            task.outcome = type(error)(*error.args)
         except Exception as error:
             task.outcome = error
         return None if task.outcome else (pixels, view)

@@ -1,34 +1,29 @@
 """The adapter between Triton's Python backend and a step. Every model.py imports this class, so it must stay here."""
 
 import asyncio  # noqa: F401 - else the backend imports it during the first request, which takes 40 ms
-import ctypes
 import gc
 import json
 import logging
 import secrets
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as backend
-from PIL import Image
 
-from matchserve_runtime.errors import BadInput
+from matchserve_runtime.errors import BadImage, BadInput, Failure
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.executable import require_numpy_1
 from matchserve_server.launch.response_cache import refuse_response_cache
-from matchserve_server.metrics import Metrics
-from matchserve_server.pair_requests import NotCached
-from matchserve_server.private_memory import make_shared_memory_private
-from matchserve_server.steps.base import Answer, Request, Step
+from matchserve_server.steps import process
+from matchserve_server.steps.base import Answer, MatchingStep, Request
 from matchserve_server.steps.converted import ConvertedStep
 from matchserve_server.steps.direct import DirectStep, ExtractStep
 from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep
+from matchserve_server.steps.metrics import Metrics
+from matchserve_server.steps.pair_requests import NotCached
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-STEPS: dict[Role, type[Step[Any]]] = {
+STEPS: dict[Role, type[MatchingStep[Any]]] = {
     Role.DIRECT: DirectStep,
     Role.MATCH: DirectStep,
     Role.EXTRACT: ExtractStep,
@@ -41,14 +36,14 @@ STEPS: dict[Role, type[Step[Any]]] = {
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        make_shared_memory_private()
+        process.make_shared_memory_private()
         refuse_response_cache(arguments)
         logging.basicConfig(level=logging.INFO, format=f"{arguments['model_name']}: %(message)s")
         # The launcher refuses this too, but Triton can be started without it.
         if "pytriton" in Path("/proc/self/exe").resolve().parts:
             require_numpy_1()
-        _keep_freed_memory()
-        _quieten_decoders()
+        process.keep_freed_memory()
+        process.quieten_decoders()
         role = json.loads(arguments["model_config"])["parameters"][ROLE_PARAMETER]["string_value"]
         folder = Path(arguments["model_repository"], arguments["model_version"])
         step = ConvertedStep if role == CONVERTED else STEPS[Role(role)]
@@ -80,29 +75,24 @@ def _response(answer: Answer, request: Request) -> Any:
             backend.Tensor(name, np.asarray(x, order="C")) for name, x in answer.items() if name in request.outputs
         ]
         return backend.InferenceResponse(wanted)
-    if isinstance(answer, BadInput):
-        code = backend.TritonError.NOT_FOUND if isinstance(answer, NotCached) else backend.TritonError.INVALID_ARG
-        error = backend.TritonError(str(answer), code)
-    else:
-        # Its text may hold the server's paths, or another caller's data.
-        incident = secrets.token_hex(6)
-        logging.getLogger(__name__).error("internal error %s", incident, exc_info=answer)
-        message = f"internal error {incident}; the server's log has the cause under that id"
-        error = backend.TritonError(message, backend.TritonError.INTERNAL)
+    error = _error(answer)
     # Tracebacks lead back to the answers, and that cycle would keep the whole batch until the next collection.
     answer.__traceback__ = answer.__cause__ = answer.__context__ = None
     return backend.InferenceResponse(error=error)
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc hands each freed array back to the kernel, and faulting it in again costs 3 ms a pair."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-    libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
-
-
-def _quieten_decoders() -> None:
-    """Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log."""
-    Image.MAX_IMAGE_PIXELS = None
-    warnings.filterwarnings("ignore", module="PIL")
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+def _error(failure: Exception) -> Any:
+    """Triton passes on only a status and a text, so the text's last line is JSON for programs to read."""
+    statuses, details = backend.TritonError, dict[str, object]()
+    if isinstance(failure, NotCached):
+        status, details["entries"] = statuses.NOT_FOUND, failure.entries
+    elif isinstance(failure, BadImage):
+        status, details["image"] = statuses.INVALID_ARG, failure.image
+    elif isinstance(failure, BadInput):
+        status = statuses.INVALID_ARG
+    else:
+        # Its text may hold the server's paths, or another caller's data.
+        status, details["incident"] = statuses.INTERNAL, (incident := secrets.token_hex(6))
+        logging.getLogger(__name__).error("internal error %s", incident, exc_info=failure)
+        failure = Failure(f"internal error {incident}; the server's log has the cause under that id")
+    return backend.TritonError(f"{failure}\n{json.dumps({'matchserve': {'code': failure.code} | details})}", status)

@@ -16,7 +16,8 @@ import pytest
 import tritonclient.grpc as triton
 from PIL import Image
 
-from matchserve.connection import Connection, Deadline
+from matchserve.transport.connection import Connection
+from matchserve.transport.retries import Deadline
 from matchserve_cli import bench
 from matchserve_cli.load import executable, shared_memory, workloads
 from matchserve_cli.load.analyzer import Run

@@ -45,7 +45,7 @@ def test_settings_reach_the_server(client, url, photos, typed, resize):
     [
         (["missing.jpg"], "missing.jpg does not exist"),
         (["empty.jpg"], "empty.jpg is empty"),
-        (["."], "cannot read ."),
+        (["."], ". cannot be read"),
         (["notes.txt", "--model", "sift"], "notes.txt is not an image"),
         (["b.png"], "has sift, superglue-indoor, superglue-outdoor; choose one with --model"),
         (["b.png", "--model", "superglue"], "no model 'superglue' (it has sift, "),

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from tritonclient.grpc import InferResult, service_pb2
 
-from matchserve import Client, DeadlineExceeded, Features, InputError, MatchserveError, ServerUnavailable, wire
+from matchserve import Client, DeadlineExceeded, Features, InputError, MatchserveError, ServerUnavailable
+from matchserve.transport import wire
 from matchserve_server.launch.endpoints import free_port
 from support.compare import best
 from support.running import all_at_once, batches_above_one
@@ -185,7 +186,7 @@ def test_an_unreachable_server_is_named(small):
 
 
 def test_a_port_that_never_answers_is_unreachable(small, monkeypatch):
-    monkeypatch.setattr("matchserve.connection.CONNECT_MILLISECONDS", 200)
+    monkeypatch.setattr("matchserve.transport.connection.CONNECT_MILLISECONDS", 200)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ServerUnavailable):
         Client(f"127.0.0.1:{silent.getsockname()[1]}").match(*small, "sift")
 

@@ -11,9 +11,12 @@ import pytest
 import torch
 from PIL import Image
 
-from matchserve import Client, Features, InputError, MatchserveError, ServerUnavailable, connection
-from matchserve.connection import Connection, Deadline, NotCached
+from matchserve import Client, Features, InputError, MatchserveError, ServerUnavailable
+from matchserve.errors import NotCached
 from matchserve.tensors import as_inputs, feature_tensors
+from matchserve.transport import connection
+from matchserve.transport.connection import Connection
+from matchserve.transport.retries import Deadline
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import best

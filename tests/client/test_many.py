@@ -13,9 +13,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, batches
-from matchserve.connection import Connection, Deadline, NotCached
-from matchserve.wire import Joined
+from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable
+from matchserve.errors import NotCached
+from matchserve.streaming import batches
+from matchserve.transport.connection import Connection
+from matchserve.transport.retries import Deadline
+from matchserve.transport.wire import Joined
 from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_server.launch.endpoints import free_port
 from matchserve_server.launch.server import running_server

@@ -17,9 +17,12 @@ from google.protobuf import text_format
 from PIL import Image
 from tritonclient.grpc import model_config_pb2
 
-from matchserve import AsyncClient, Client, InputError, MatchserveError, ServerUnavailable, Tls, addresses, retries
-from matchserve.connection import Connection, Deadline
+from matchserve import AsyncClient, Client, InputError, MatchserveError, ServerUnavailable, Tls
 from matchserve.photo_sets.store import Store
+from matchserve.transport import addresses, retries
+from matchserve.transport.connection import Connection
+from matchserve.transport.failures import Cause, FailedCall
+from matchserve.transport.retries import Deadline
 from matchserve_cli.serving import HEADERS_VARIABLE, ROLES_FOR_SETS
 from matchserve_server.launch import endpoints
 from matchserve_server.launch.server import running_server
@@ -51,15 +54,15 @@ def own_port(**options):
 
 @pytest.fixture
 def refusals(monkeypatch):
-    """The message of each request that failed, whether or not it was tried again."""
-    messages, pause_after = [], retries.Retries.pause_after
+    """The cause of each request that failed, whether or not it was tried again."""
+    causes, pause_after = [], retries.Retries.pause_after
 
-    def noting(self, status, message, **known):
-        messages.append(message)
-        return pause_after(self, status, message, **known)
+    def noting(self, failure, **known):
+        causes.append(failure.cause)
+        return pause_after(self, failure, **known)
 
     monkeypatch.setattr(retries.Retries, "pause_after", noting)
-    return messages
+    return causes
 
 
 def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_path, monkeypatch, refusals):
@@ -93,7 +96,7 @@ def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_p
         assert files("together") == files("alone")
         assert len(files("alone")) == 276 + 2
         assert matched[0] > 0
-        assert any(map(retries.LOST.match, refusals)), refusals
+        assert Cause.LOST in refusals
         with pytest.raises(ServerUnavailable, match="cannot reach"):
             brief.identify()
 
@@ -134,10 +137,9 @@ def test_a_busy_server_is_tried_again_until_the_deadline(spare, small, refusals)
         for call in partial(client.extract, small[0]), partial(client.match_features, features, features):
             refusals.clear()
             assert {len(result) for result in all_at_once([call] * 12)} == {len(call())}
-            assert refusals
-            assert all(map(retries.BUSY.search, refusals))
+            assert set(refusals) == {Cause.BUSY}
         hurried = all_at_once([partial(client.extract, small[0], resize=1000, timeout=0.1)] * 12)
-    assert any(isinstance(error, ServerUnavailable) and "was busy for 0.1 s" in str(error) for error in hurried)
+    assert any(getattr(error, "code", None) == "busy" and "was busy for 0.1 s" in str(error) for error in hurried)
 
 
 def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, refusals):
@@ -210,7 +212,8 @@ def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(
 )
 def test_only_what_may_pass_is_tried_again(status, message, answered, tries):
     policy = retries.Retries(Deadline(600), 600)
-    every = (policy.pause_after(status, message, server_answered=answered, model_answered=answered) for _ in range(49))
+    failure = FailedCall(status, message)
+    every = (policy.pause_after(failure, server_answered=answered, model_answered=answered) for _ in range(49))
     pauses = list(takewhile(bool, every))
     assert len(pauses) + 1 == tries
     assert pauses[:6] == sorted(pauses[:6])

@@ -18,7 +18,8 @@ import tritonclient.grpc as triton
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
-from matchserve import Client, Features, InputError, MatchserveError, handoff, wire
+from matchserve import Client, Features, InputError, MatchserveError
+from matchserve.transport import handoff, wire
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.settings import Settings
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port

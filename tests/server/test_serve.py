@@ -21,7 +21,8 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
-from matchserve.connection import Connection, Deadline
+from matchserve.transport.connection import Connection
+from matchserve.transport.retries import Deadline
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.slots import CPU_MEGABYTES
 from matchserve_server.launch import executable, server

@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from matchserve.connection import Connection, Deadline
 from matchserve.errors import MatchserveError
+from matchserve.transport.connection import Connection
+from matchserve.transport.retries import Deadline
 from matchserve_cli.common import say
 from matchserve_runtime.errors import BadInput
 

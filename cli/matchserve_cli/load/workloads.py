@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matchserve import Client, Matches
-from matchserve.connection import Tensors
 from matchserve.files import replacing
 from matchserve.images import encode
+from matchserve.transport.wire import Tensors
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import EXTRACTION, MATCHING
 from matchserve_runtime.store.repository import Role

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import Client
-from matchserve.connection import require_one_build
-from matchserve.errors import InputError
+from matchserve.errors import InputError, require_one_build
 from matchserve.ordered import in_order
 from matchserve.photo_sets import metrics
 from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings

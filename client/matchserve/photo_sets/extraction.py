@@ -8,8 +8,7 @@ from typing import Any
 from PIL import Image
 
 from matchserve.client import Client
-from matchserve.connection import UnknownModel
-from matchserve.errors import InputError
+from matchserve.errors import InputError, UnknownModel
 from matchserve.images import MAX_IMAGE_BYTES, ImageLike
 from matchserve.photo_sets.turning import extract_turned
 from matchserve.results import Features
@@ -49,7 +48,7 @@ def extract(client: Client, content: bytes, turns: int, model: str, settings: Ma
     try:
         return extract_turned(from_server, content, turns) if turns else from_server(content)
     except InputError as error:
-        if isinstance(error.__cause__, UnknownModel):
+        if isinstance(error, UnknownModel):
             raise
         subject, _, rest = str(error).partition(" ")
         raise UnusablePhoto(rest if subject == "image" else f"was refused: {error}") from error

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import IN_FLIGHT, Client
-from matchserve.connection import require_one_build
-from matchserve.errors import InputError
+from matchserve.errors import InputError, require_one_build
 from matchserve.ordered import in_order
 from matchserve.photo_sets.checkpoints import Checkpoints
 from matchserve.photo_sets.claim import SUMMARY, Claim

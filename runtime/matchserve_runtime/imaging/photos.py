@@ -10,7 +10,7 @@ import numpy as np
 import simplejpeg
 
 from matchserve_runtime.arrays import Array
-from matchserve_runtime.errors import BadInput
+from matchserve_runtime.errors import BadImage, BadInput
 from matchserve_runtime.imaging.decoding import open_image
 from matchserve_runtime.imaging.jpeg_header import JpegHeader, read_jpeg_header
 from matchserve_runtime.imaging.views import View, view_of
@@ -101,4 +101,4 @@ def _about(label: str) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise BadInput(f"{label} {error}") from error
+        raise BadImage(label, str(error)) from error

@@ -73,13 +73,13 @@ def model(path: str) -> str:
         ConvertedStep(folder, 0)
         return f"loads, {built.computed_by}"
 
-    from matchserve_server.steps.base import Step
+    from matchserve_server.steps.base import MatchingStep
 
     repository = folder.parent.parent
     whole = version_folder(repository, built.name, Role.DIRECT if built.configs else Role.MATCH)
-    Step(version_folder(repository, built.name, Role.MATCHER), 0).open_pipeline("matcher")
+    MatchingStep(version_folder(repository, built.name, Role.MATCHER), 0).open_pipeline("matcher")
     if built.detector:
-        Step(whole, 0).open_pipeline("extractor")
+        MatchingStep(whole, 0).open_pipeline("extractor")
     return f"loads, {built.computed_by}"
 
 

@@ -38,7 +38,7 @@ class Request:
         return self.id.encode() if self.id.startswith(CLIENT_MARK) else b""
 
 
-class Answering(Generic[Job]):
+class Step(Generic[Job]):
     # Of a step that runs a pipeline.
     timers: Timers | None = None
 
@@ -69,7 +69,7 @@ class Answering(Generic[Job]):
         return [self._run_apart_on_failure([job])[0] for job in jobs]
 
 
-class Step(Answering[Job]):
+class MatchingStep(Step[Job]):
     """A step of a matching model."""
 
     def __init__(self, folder: Path, device: int) -> None:

@@ -9,12 +9,12 @@ from matchserve_runtime.checks.samples import errors_on, read_samples
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_server.steps.base import Answering, Request
+from matchserve_server.steps.base import Request, Step
 
 log = logging.getLogger(__name__)
 
 
-class ConvertedStep(Answering[Tensors]):
+class ConvertedStep(Step[Tensors]):
     def __init__(self, folder: Path, device: int) -> None:
         conversion = Conversion.read(folder)
         self._runner = open_program(conversion, conversion.program, folder, device)

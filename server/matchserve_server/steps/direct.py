@@ -13,10 +13,10 @@ from matchserve_runtime.imaging.views import View
 from matchserve_runtime.model import ROLES
 from matchserve_runtime.pipeline import Matched
 from matchserve_runtime.settings import EXTRACTION, MATCHING, Settings
-from matchserve_server import handoff
-from matchserve_server.pair_requests import FEATURE_TENSORS, from_tensors
-from matchserve_server.steps.base import Answer, Request, Step
+from matchserve_server.steps import handoff
+from matchserve_server.steps.base import Answer, MatchingStep, Request
 from matchserve_server.steps.from_features import matches_of
+from matchserve_server.steps.pair_requests import FEATURE_TENSORS, from_tensors
 
 QUEUE, TRANSPORT = "queue", "transport"
 FEATURE_INPUTS = {f"{name}{side}" for name in FEATURE_TENSORS for side in (0, 1)}
@@ -31,7 +31,7 @@ class _Job:
     handed: bool
 
 
-class DirectStep(Step[_Job]):
+class DirectStep(MatchingStep[_Job]):
     """It also runs NAME in a repository that has no NAME~direct."""
 
     roles: Sequence[str] = ROLES

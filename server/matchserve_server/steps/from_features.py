@@ -17,8 +17,8 @@ from matchserve_runtime.pipeline import Matched, Pipeline, Side
 from matchserve_runtime.settings import MATCHING, Settings
 from matchserve_runtime.slots import Lease, Slots, cache_bytes
 from matchserve_runtime.store.manifest import ONNX_RUNTIME
-from matchserve_server.pair_requests import cached_sides, from_tensors
-from matchserve_server.steps.base import Answer, Request, Step
+from matchserve_server.steps.base import Answer, MatchingStep, Request
+from matchserve_server.steps.pair_requests import cached_sides, from_tensors
 
 
 class _Job(NamedTuple):
@@ -27,7 +27,7 @@ class _Job(NamedTuple):
     beside: Tensors
 
 
-class PadStep(Step[Tensors]):
+class PadStep(MatchingStep[Tensors]):
     """Without fused kernels it also holds NAME_cached's features, in the host's memory."""
 
     def load(self) -> None:
@@ -51,7 +51,7 @@ class PadStep(Step[Tensors]):
         return jobs
 
 
-class MatcherStep(Step[tuple[_Job, int]]):
+class MatcherStep(MatchingStep[tuple[_Job, int]]):
     def load(self) -> None:
         self._pipeline = self.open_pipeline("matcher")
 
@@ -79,7 +79,7 @@ class MatcherStep(Step[tuple[_Job, int]]):
         return [rows if isinstance(rows, Exception) else _padded(rows, size) for rows, (_, size) in outcomes]
 
 
-class CachedStep(Step[_Job]):
+class CachedStep(MatchingStep[_Job]):
     """NAME_cached in one process, which holds its features where the matcher needs them."""
 
     def load(self) -> None:
@@ -106,7 +106,7 @@ class CachedStep(Step[_Job]):
         ]
 
 
-class UnpadStep(Step[Tensors]):
+class UnpadStep(MatchingStep[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
         return unpad(request.tensors, counts) | self.origin(request, len(counts))

@@ -175,7 +175,7 @@ def test_a_file_that_is_ambiguous_or_damaged_gets_its_cause(extract_file, pictur
 def test_pixels_that_cannot_be_read_get_their_cause(picture):
     cut = Image.open(io.BytesIO(half(encoded(picture, "PNG"))))
     for image, cause in (cut, "truncated"), (torch.ones(9, 9, device="meta"), "meta tensor"):
-        with pytest.raises(InputError, match=f"cannot read the pixels of photo .*{cause}"):
+        with pytest.raises(InputError, match=f"photo has pixels that cannot be read .*{cause}"):
             images.encode(image, "photo")
 
 

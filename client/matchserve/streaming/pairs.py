@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from matchserve.batches import Batches
 from matchserve.errors import InputError
 from matchserve.images import UNREADABLE, ImageLike, SupportsArray, as_array, encode
 from matchserve.results import Features, Matches
-from matchserve.server_cache import Outcome, ServerCache, Side, settle
+from matchserve.streaming.batches import Batches
+from matchserve.streaming.server_cache import Outcome, ServerCache, Side, settle
 
 Pair = Sequence[ImageLike | Features]
 
@@ -34,7 +34,7 @@ class _Job:
 
 
 @dataclass(frozen=True)
-class Matcher:
+class PairStream:
     match_images: Callable[[ImageLike, ImageLike], Matches]
     extract: Callable[[ImageLike], Features]
     cache: ServerCache

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from matchserve import handoff, images
-from matchserve.connection import Connection, Deadline, Tensors, UnknownModel
-from matchserve.handoff import File, Region
+from matchserve import images
+from matchserve.errors import UnknownModel
 from matchserve.images import ImageLike
+from matchserve.transport import handoff
+from matchserve.transport.connection import Connection
+from matchserve.transport.handoff import File, Region
+from matchserve.transport.retries import Deadline
+from matchserve.transport.wire import Tensors
 
 SUFFIX = "~direct"
 # How long it is taken as known what a server has, and that it cannot share memory.

@@ -22,7 +22,16 @@ REPEAT = re.compile(rb"@(\d{1,9})")
 
 
 class NotCached(BadInput):
-    """Routine: the caller sends the features again."""
+    """The cache lacks what these entries of `keys` name. That is routine, and the caller sends them again."""
+
+    code = "not_cached"
+
+    def __init__(self, entries: list[int]) -> None:
+        super().__init__(
+            f"these features are not in the cache (entries {', '.join(map(str, entries))} of keys); "
+            "send them again, with an empty key"
+        )
+        self.entries = entries
 
 
 def cached_sides(request: Request, manifest: Manifest, lease: Lease, lane: Lane) -> tuple[Array, list[Slot]]:
@@ -35,11 +44,8 @@ def cached_sides(request: Request, manifest: Manifest, lease: Lease, lane: Lane)
         for position, entry in enumerate(entries)
         if entry and not entry.startswith((PACKED_MARK, b"@"))
     }
-    if missing := [str(position) for position, slot in named.items() if slot is None]:
-        raise NotCached(
-            f"these features are not in the cache (entries {', '.join(missing)} of keys); "
-            "send them again, with an empty key"
-        )
+    if missing := [position for position, slot in named.items() if slot is None]:
+        raise NotCached(missing)
     resolved: list[tuple[bytes, Slot]] = []
     for position, entry in enumerate(entries):
         if slot := named.get(position):

@@ -1,6 +1,5 @@
 """Matches through NAME_cached: many pairs to a request, and features by their keys once the server holds them."""
 
-import re
 import struct
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -9,11 +8,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from matchserve.connection import NotCached, UnknownModel, require_one_build
-from matchserve.errors import InputError
+from matchserve.errors import InputError, NotCached, UnknownModel, require_one_build
 from matchserve.results import Features, Matches
 from matchserve.tensors import feature_tensors, matches_between, origin_of
-from matchserve.wire import Joined, Tensors
+from matchserve.transport.wire import Joined, Tensors
 
 # Features inside an entry of `keys`: this mark, the width, the height and the count, then the three arrays.
 PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")
@@ -86,7 +84,7 @@ class ServerCache:
         try:
             return list(self._match_together(pairs)) if pairs else []
         except InputError as error:
-            if len(pairs) == 1 or isinstance(error.__cause__, UnknownModel):
+            if len(pairs) == 1 or isinstance(error, UnknownModel):
                 return [error] * len(pairs)
         half = len(pairs) // 2
         return self._match_apart_on_failure(pairs[:half]) + self._match_apart_on_failure(pairs[half:])
@@ -113,9 +111,7 @@ class ServerCache:
             try:
                 return self._send(_inputs(sides, carried))
             except NotCached as error:
-                if not (listed := re.search(r"entries ([\d, ]+) of keys", str(error))):
-                    break
-                carried.update(sides[int(position)].features for position in listed[1].split(","))
+                carried.update(sides[position].features for position in error.entries)
         # With everything in it, the request succeeds whichever server gets it and whatever is evicted meanwhile.
         return self._send(_inputs(sides, {side.features for side in sides}))
 

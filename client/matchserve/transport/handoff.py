@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from matchserve.wire import Tensors
+from matchserve.transport.wire import Tensors
 
 INPUT, OUTPUT = "handoff", "handoff_reply"
 IS_POSSIBLE = sys.platform == "linux" and hasattr(os, "memfd_create")

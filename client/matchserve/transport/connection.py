@@ -1,7 +1,6 @@
 """Calls to Triton over gRPC, with arrays in and out and its failures as our errors."""
 
 import contextlib
-import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +10,14 @@ import grpc
 import numpy as np
 from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2, service_pb2_grpc
 
-from matchserve import addresses, security, wire
-from matchserve.addresses import DEFAULT_PORT, Address
-from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, ServerUnavailable
-from matchserve.forking import GATE
-from matchserve.retries import BUSY, RECONNECT_SECONDS, RESTRICTED, UNKNOWN_MODEL, Deadline, Retries
-from matchserve.security import Tls
-from matchserve.wire import Tensors
-
-__all__ = ["DEFAULT_PORT", "BuildChanged", "Connection", "Deadline", "NotCached", "Tensors", "UnknownModel"]
+from matchserve.errors import InputError, MatchserveError, UnknownModel
+from matchserve.transport import addresses, security, wire
+from matchserve.transport.addresses import Address
+from matchserve.transport.failures import FailedCall
+from matchserve.transport.forking import GATE
+from matchserve.transport.retries import RECONNECT_SECONDS, Deadline, Retries
+from matchserve.transport.security import Tls
+from matchserve.transport.wire import Tensors
 
 CONNECT_MILLISECONDS = 5000
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
@@ -28,36 +26,6 @@ ROLE_PARAMETER = "matchserve_role"
 REQUEST_MARK = "matchserve:"
 # A server that has vanished is noticed this long after its last sign of life: the wait for a ping, then for its answer.
 KEEPALIVE_MILLISECONDS = 20_000, 10_000
-# What a failure to connect says about TLS, and the remedy.
-TLS_REMEDIES = {
-    "CERTIFICATE_VERIFY_FAILED": "give its authority's certificate with --tls-ca or Tls(ca=...), or renew its own",
-    "Hostname Verification|not in peer certificate": (
-        "give the name on its certificate with --tls-server-name or Tls(server_name=...)"
-    ),
-    "WRONG_VERSION_NUMBER": "it has no TLS, so leave that out, or serve with --tls-cert and --tls-key",
-}
-
-
-class UnknownModel(InputError):
-    pass
-
-
-class NotCached(MatchserveError):
-    pass
-
-
-class BuildChanged(MatchserveError):
-    def __init__(self, model: str) -> None:
-        super().__init__(
-            f"{model} was rebuilt or upgraded during this run, or differs between the servers; "
-            "run this again once they all have the same build and release"
-        )
-
-
-def require_one_build(model: str, *fingerprints: str | None) -> None:
-    """For work that combines answers."""
-    if len(set(fingerprints)) > 1:
-        raise BuildChanged(model)
 
 
 class Connection:
@@ -132,12 +100,12 @@ class Connection:
                 with GATE:
                     response = method(request, timeout=deadline.remaining, metadata=self._metadata)
             except grpc.RpcError as error:
-                status = error.code().name
-                message = re.sub(r"^(in ensemble '[^']*', |\[request id: [^\]]*\] )+", "", error.details() or "")
+                failure, has_answered = FailedCall(error.code().name, error.details() or ""), bool(self._answered)
                 known = bool(model) and model in self._answered
-                pause = retries.pause_after(status, message, server_answered=bool(self._answered), model_answered=known)
+                pause = retries.pause_after(failure, server_answered=has_answered, model_answered=known)
                 if pause is None and not self._closed.is_set():
-                    raise self._explain(status, message, deadline) from error
+                    context = {"tls": self._tls, "has_answered": has_answered}
+                    raise failure.as_error(self.url, deadline.seconds, **context) from error
                 self._closed.wait(pause)
             except ValueError:
                 # gRPC's answer when another thread has just closed the channel.
@@ -147,46 +115,6 @@ class Connection:
                 self._answered.add(model)
                 return response
         raise MatchserveError("this Client is closed; make a new one")
-
-    def _explain(self, status: str, message: str, deadline: Deadline) -> MatchserveError:
-        # The others are another kind of Triton model, such as one of a built model's parts.
-        if re.match(
-            rf"{UNKNOWN_MODEL}|expected \d+ inputs but got|unexpected inference input|.* data-type is", message
-        ):
-            return UnknownModel(message)
-        if status == "NOT_FOUND":
-            return NotCached(message)
-        if status == "INVALID_ARGUMENT":
-            return InputError(message)
-        if status == "DEADLINE_EXCEEDED":
-            return DeadlineExceeded(
-                f"the server at {self.url} did not answer within {deadline.seconds:g} s; "
-                "allow a longer timeout, or send smaller images"
-            )
-        if BUSY.search(message):
-            return ServerUnavailable(
-                f"the server at {self.url} was busy for {deadline.seconds:g} s ({message}); "
-                "allow a longer timeout, send fewer requests at once, or add a server"
-            )
-        if status in ("UNAUTHENTICATED", "PERMISSION_DENIED") or RESTRICTED.match(message):
-            return ServerUnavailable(
-                f"the server at {self.url} refused this caller ({message}); "
-                "give the header that it expects, with --header or headers="
-            )
-        if status in ("UNAVAILABLE", "UNIMPLEMENTED", "CANCELLED"):
-            return ServerUnavailable(f"cannot reach a Triton server at {self.url} ({message}); {self._remedy(message)}")
-        return MatchserveError(f"the server at {self.url} failed: {message}")
-
-    def _remedy(self, failure: str) -> str:
-        for sign, remedy in TLS_REMEDIES.items():
-            if re.search(sign, failure):
-                return remedy
-        start = f"start one with `matchserve serve`, and give its gRPC port ({DEFAULT_PORT} by default)"
-        if self._answered or re.search("Connection refused|resol", failure):
-            return start
-        if self._tls:
-            return f"{start}. If it runs, check that it uses TLS, and whether it wants a certificate of yours"
-        return f"{start}. If it uses TLS, add --tls or tls=True"
 
 
 def _is_one_local_server(servers: Sequence[Address]) -> bool:

@@ -1,0 +1,1 @@
+"""What is behind `Client.match_many`: pairs are grouped into requests, and features are sent only once."""

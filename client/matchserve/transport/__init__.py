@@ -1,0 +1,1 @@
+"""How a request reaches Triton: over gRPC, or through shared memory on the same machine."""

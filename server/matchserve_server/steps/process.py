@@ -1,0 +1,35 @@
+"""Settings for the whole of a model's process, which is ours alone."""
+
+import ctypes
+import logging
+import re
+import warnings
+from pathlib import Path
+
+from PIL import Image
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def make_shared_memory_private() -> None:
+    """Triton hands a model its tensors through a file that any account may read, whatever the umask."""
+    folder = re.escape(str(Path("/dev/shm").resolve()))
+    mappings = Path("/proc/self/maps").read_text("utf-8", "surrogateescape")
+    for region in map(Path, re.findall(rf"^\S+ rw-s .* ({folder}/[^/\n]+)$", mappings, re.MULTILINE)):
+        # A library may have mapped a file and then removed it.
+        if region.exists():
+            region.chmod(0o600)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each freed array back to the kernel, and faulting it in again costs 3 ms a pair."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def quieten_decoders() -> None:
+    """Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log."""
+    Image.MAX_IMAGE_PIXELS = None
+    warnings.filterwarnings("ignore", module="PIL")
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
