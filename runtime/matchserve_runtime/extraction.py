@@ -92,7 +92,7 @@ class Extraction:
         return pixels * (3 if self._colour else 1)
 
     def was_decoded(self, task: Task) -> bool:
-        """After the batch's wait. If not, the task's slot holds nonsense."""
+        """Whether the device decoded the file. Ask after the batch's wait; if it did not, the slot holds nonsense."""
         return not task.verdict or self._staging.decoded(task.verdict[0].result()["verdicts"][task.verdict[1]])
 
     def enqueue(self, tasks: Sequence[Task], work: Work) -> None:

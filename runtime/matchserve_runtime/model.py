@@ -77,7 +77,7 @@ def takes_colour(manifest: Manifest) -> bool:
 
 
 def open_model(manifest: Manifest, folder: Path, roles: Collection[str] = ROLES, gpu: int = 0) -> Model:
-    """With the networks of those `roles` that it has, warmed up."""
+    """Loads and warms up the networks of `roles` that the model in `folder` has, on GPU number `gpu` if any."""
     return model_from(manifest, _reader(manifest, folder), roles, gpu)
 
 

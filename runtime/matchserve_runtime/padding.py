@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.features import Features
+from matchserve_runtime.features import Features, converted
 
 
 @dataclass(frozen=True)
@@ -46,21 +45,8 @@ def pad_all(pairs: Sequence[Pair], size: int, descriptor_type: str = "float32") 
         for index, side in enumerate(sides):
             padded["keypoints"][row, index, : len(side)] = side.keypoints
             padded["scores"][row, index, : len(side)] = side.scores
-            _copy(side.descriptors, padded["descriptors"][row, index, :, : len(side)])
+            padded["descriptors"][row, index, :, : len(side)] = converted(side.descriptors, descriptor_type)
     return padded
-
-
-def _copy(source: Array, target: Array) -> None:
-    if (
-        target.dtype == np.float16
-        and source.dtype == np.float32
-        and source.shape[1] > 1
-        and hasattr(cv2, "convertFp16")
-    ):
-        # NumPy 1 rounds the same way, but takes fifteen times as long.
-        cv2.convertFp16(source, target.view(np.int16))
-    else:
-        target[...] = source
 
 
 def unpad(matched: Tensors, counts: Sequence[int] | Array) -> Tensors:

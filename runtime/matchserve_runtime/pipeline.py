@@ -69,7 +69,7 @@ class _Batch:
 
 
 class Pipeline:
-    """For one thread at a time."""
+    """Runs a model's networks on photos or features. Only one thread may use it at a time."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.timers = model, Timers()
@@ -193,13 +193,13 @@ class Pipeline:
         return result
 
     def _alone(self, job: _Job, ending: _Ending, for_the_host: Sequence[Task]) -> Any:
-        """Afresh, in a batch of its own."""
+        """Runs the job again in a batch of its own, with the host decoding the files of `for_the_host`."""
         sides = [x.again(on_host=x in for_the_host) if isinstance(x, Task) else x for x in job.sides]
         return self._enqueue([_Job(sides, job.settings)], ending).result()[0]
 
 
 def succeeded(result: Result | Exception) -> Result:
-    """For a caller to whom one job's failure is the end."""
+    """Returns a job's result, or raises its error."""
     if isinstance(result, Exception):
         raise result
     return result

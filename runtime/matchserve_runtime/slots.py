@@ -27,7 +27,7 @@ HEADER = Spec((4,), "int32")
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """Its count is known only to the device. Its tensors lie end to end, each with room for `capacity` keypoints."""
+    """One image's features, whose count only the device knows. Each tensor has room for `capacity` keypoints."""
 
     memory: Memory
     capacity: int
@@ -39,7 +39,7 @@ class Slot:
 
     @property
     def offsets(self) -> tuple[int, int, int, int]:
-        """Of the header, the keypoints, the scores and the descriptors."""
+        """The byte offsets of the header, the keypoints, the scores and the descriptors."""
         return 0, 16, 16 + 8 * self.capacity, 16 + 12 * self.capacity
 
     @property
@@ -90,11 +90,11 @@ class Slots:
             self.recycle(oldest)
 
     def recycle(self, slot: Slot) -> None:
-        """Unless a lease or the cache still holds it."""
+        """Keeps the slot's memory for reuse, unless a lease or the cache still holds it."""
         if slot.holders or slot.key:
             return
         if self._spare_bytes + slot.memory.size > SPARE_BYTES:
-            # Afresh, or sizes that nobody asks for any more would keep all the room.
+            # All is dropped, or sizes that nobody asks for any more would keep the room.
             self._spare.clear()
             self._spare_bytes = 0
         self._spare[slot.memory.size].append(slot.memory)

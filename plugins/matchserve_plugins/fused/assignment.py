@@ -14,7 +14,7 @@ from itertools import count
 from matchserve_plugins import kernels
 from matchserve_plugins.fused.operands import HALF, SINGLE, SKEW, WIDTH, Addresses, Array, Sizes, kernel
 
-# These mirror assignment.cu.
+# A test holds these to the constants of assignment.cu.
 ROWS, THREADS, TILE = 8, 256, 64
 KEY_BYTES = 8
 

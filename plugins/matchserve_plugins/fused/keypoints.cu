@@ -1,6 +1,6 @@
 // SuperPoint's last steps: non-maximum suppression, the choice of the best keypoints, and their descriptors.
 //
-// `window`, `placement` and `extent` are as in the ONNX form, graphs/superpoint.py. The compiler is told RADIUS and
+// `window`, `placement` and `extent` are as in the ONNX form, families/superpoint/graph.py. The compiler is told RADIUS and
 // SLOTS.
 
 constexpr int CELL = 8, BLOCK = 4, THREADS = 256;

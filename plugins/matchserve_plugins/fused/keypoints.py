@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from matchserve_plugins import kernels
 from matchserve_plugins.fused.operands import SINGLE, Addresses, Sizes, kernel
 
-# These mirror keypoints.cu.
+# A test holds these to the constants of keypoints.cu.
 CELL, BLOCK, TILE, WARPS = 8, 4, 32, 8
 KEY_BYTES = 8
 

@@ -17,7 +17,7 @@ Sizes: TypeAlias = dict[str, int]
 # Copies an array to the GPU, where it stays, and gives its address.
 Upload: TypeAlias = Callable[[Array], int]
 
-# These mirror common.cu.
+# A test holds these to the constants of common.cu.
 WIDTH, SKEW = 256, 8
 HALF, SINGLE = 2, 4
 

@@ -14,7 +14,7 @@ import numpy as np
 from matchserve_plugins import kernels
 from matchserve_plugins.fused.operands import HALF, SKEW, Addresses, Array, Sizes, Upload, fragments, kernel
 
-# These mirror convolution.cu.
+# A test holds these to the constants of convolution.cu.
 CHANNELS, TILE, THREADS, BLOCKS_PER_PROCESSOR = 64, 16, 128, 2
 SHARED_BYTES = (TILE + 2) ** 2 * (CHANNELS + SKEW) * HALF
 # Name, source, target, level, and whether it pools.

@@ -16,10 +16,9 @@ import numpy as np
 from matchserve_plugins import kernels
 from matchserve_plugins.fused.operands import HALF, SKEW, WIDTH, Addresses, Array, Sizes, Upload, fragments, kernel
 
-HEADS, HEAD_WIDTH = 4, 64
-# These mirror attention.cu and perceptron.cu.
-ATTENTION_SHARED_BYTES = 4 * 128 * (HEAD_WIDTH + SKEW) * HALF
-QUERIES, WARPS, LOADS_AHEAD = 64, 8, 16
+# A test holds these to the constants of attention.cu and perceptron.cu.
+HEAD_WIDTH, QUERIES, CHUNK, WARPS, LOADS_AHEAD = 64, 64, 128, 8, 16
+HEADS, ATTENTION_SHARED_BYTES = WIDTH // HEAD_WIDTH, 4 * CHUNK * (HEAD_WIDTH + SKEW) * HALF
 
 
 class Transformer:

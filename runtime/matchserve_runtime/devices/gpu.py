@@ -89,7 +89,7 @@ class GpuLane:
 
 
 class GpuDevice:
-    """For the thread that made it."""
+    """A GPU, which only the thread that made this object may use."""
 
     def __init__(self, index: int) -> None:
         cuda.use_device(index)
@@ -110,7 +110,7 @@ class GpuDevice:
         return memory.address
 
     def prepare(self, shapes: Sequence[tuple[Network, Lengths]]) -> None:
-        """Once, with every shape that will run. Recordings hold addresses, so their memory can never move."""
+        """Call this once, with every shape that will run: recordings hold addresses, so their memory cannot move."""
         specs = [network.tensors(lengths) for network, lengths in shapes]
         layouts = list(map(laid_out, specs))
         workspace = self.allocate(max(size for _, size in layouts))

@@ -35,12 +35,12 @@ class Photo:
     source: memoryview | Array
     # About how many bytes a pixel takes as stored.
     pixel_bytes: int
-    # Of an ordinary JPEG, which a device may be able to decode.
+    # Only an ordinary JPEG has this header, and a device may be able to decode such a file.
     jpeg: JpegHeader | None = None
 
     @classmethod
     def of_pixels(cls, pixels: Array) -> "Photo":
-        """Seen as they are."""
+        """A photo that is neither turned nor resized."""
         return cls("image", view_of((pixels.shape[1], pixels.shape[0])), pixels, pixels[0, 0].size)
 
     def decode(self, colour: bool, *, rendered: bool = True) -> Array:
@@ -91,7 +91,7 @@ def open_photo(encoded: bytes | memoryview, settings: Settings, label: str) -> P
 
 
 def _as_bytes(source: memoryview) -> bytes:
-    """With no copy, if it shows all of a `bytes`."""
+    """Makes no copy if the memoryview shows the whole of a `bytes`."""
     return source.obj if isinstance(source.obj, bytes) and len(source.obj) == len(source) else source.tobytes()
 
 

@@ -66,7 +66,7 @@ class Staging(Protocol):
         """Whether the device turns and resizes so. Otherwise the host does that as it decodes."""
 
     def load(self, feeder: int, sources: Sequence[tuple[Scanned | Array, View]], channels: int) -> Loaded:
-        """On that feeder. The pictures last until its next load, which must wait for whatever reads them."""
+        """Uploads and decodes on that feeder. The pictures last until its next load, which waits for their readers."""
 
     def decoded(self, verdict: Array) -> bool: ...
 
@@ -92,7 +92,7 @@ def window_of(tile: Tile) -> tuple[int, int, int, int]:
 
 
 def threshold_of(settings: Settings) -> float:
-    """As float32 holds it."""
+    """The keypoint threshold, capped at what float32 can hold."""
     return min(settings.keypoint_threshold, 1e38)
 
 
