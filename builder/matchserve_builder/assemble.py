@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from matchserve_builder import layout, stock
-from matchserve_builder.claims import claim_for
-from matchserve_builder.configs import configs_digest
-from matchserve_builder.engine_choice import Engine
-from matchserve_builder.plans import build_plan
+from matchserve_builder.plans.compiler import build_plan
+from matchserve_builder.plans.engine_choice import Engine
+from matchserve_builder.triton import layout, stock_backend
+from matchserve_builder.triton.configs import configs_digest
+from matchserve_builder.triton.installer import claim_for
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import digest
@@ -44,7 +44,7 @@ def assemble(
 
     The repository changes only once everything else has succeeded.
     """
-    name, manifest = manifest.name, stock.place(manifest, report)
+    name, manifest = manifest.name, stock_backend.place(manifest, report)
     # The same weights give the same results, whatever folder they are in and however Triton is tuned.
     described = dataclasses.replace(manifest, weights=None, configs="").to_json()
     manifest = dataclasses.replace(manifest, fingerprint=digest(described.encode()))
@@ -85,7 +85,7 @@ def _write_networks(
         content = graphs[role]
         if engine.builds_plans:
             report(f"Building the {role}'s plan")
-            network = dataclasses.replace(network, file=stock.plan_file(manifest, role))
+            network = dataclasses.replace(network, file=stock_backend.plan_file(manifest, role))
             content = build_plan(engine.name, content, network, manifest.precision)
         (folder / network.file).write_bytes(content)
         written[role] = dataclasses.replace(network, sha256=digest(content))

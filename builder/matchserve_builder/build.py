@@ -3,12 +3,13 @@
 from functools import partial
 from pathlib import Path
 
-from matchserve_builder import fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
-from matchserve_builder.engine_choice import Engine
 from matchserve_builder.families import PRESETS, find_preset
 from matchserve_builder.families.preset import Preset, Weights
+from matchserve_builder.plans import fusing, networks
+from matchserve_builder.plans.engine_choice import Engine
 from matchserve_builder.reference import compute_reference
+from matchserve_builder.triton import layout, stock_backend
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
@@ -32,7 +33,7 @@ def build(
     recipe, name = find_preset(preset), preset if name is None else name
     require_folder(repository)
     layout.require_usable_name(repository, name)
-    chosen = stock.engine_for(backend, engine)
+    chosen = stock_backend.engine_for(backend, engine)
     tensors = _load_weights(preset, weights)
     sources = {role: tensors_digest(own) for role, own in tensors.items()}
     _identify_weights(preset, sources, report)

@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 import onnx
 
-from matchserve_builder import networks
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
+from matchserve_builder.plans import networks
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput, Failure

@@ -57,7 +57,7 @@ def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
 
 def build_default_model(repository: Path) -> None:
     from matchserve_builder.build import build
-    from matchserve_builder.claims import is_taken
+    from matchserve_builder.triton.installer import is_taken
 
     # Another command may just have built it.
     if DEFAULT_PRESET in model_names(repository):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from matchserve import Client
-from matchserve_builder import engine_choice, reference
+from matchserve_builder import reference
 from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_builder.families.lightglue import graph as lightglue
@@ -17,6 +17,7 @@ from matchserve_builder.families.superpoint import graph as superpoint
 from matchserve_builder.graphs import matching, peaks
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
+from matchserve_builder.plans import engine_choice
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.engines import requirements, tensorrt_library
 from matchserve_runtime.errors import BadInput, Failure

@@ -6,7 +6,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from matchserve_builder import build as building
-from matchserve_builder import configs, fusing, layout
+from matchserve_builder.plans import fusing
+from matchserve_builder.triton import configs, layout
 from matchserve_plugins.fused.operands import kernel
 from matchserve_plugins.kernels import compile_source
 from matchserve_runtime.engines import compiled, requirements

@@ -14,10 +14,11 @@ from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from matchserve import Client, Features
-from matchserve_builder import engine_choice, plans, stock
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.exports.build import build_own
+from matchserve_builder.plans import compiler, engine_choice
+from matchserve_builder.triton import stock_backend
 from matchserve_cli.main import main
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
@@ -43,7 +44,7 @@ class Plan:
 @pytest.fixture(scope="module")
 def built_plans():
     """Puts TensorRT for RTX in the place of `tensorrt`, and describes each plan that it builds."""
-    seen, real_build = [], plans.ParsedGraph.build
+    seen, real_build = [], compiler.ParsedGraph.build
 
     def recording(parsed, file, shapes, *rest):
         network, api = parsed._network, parsed._library.api
@@ -60,8 +61,8 @@ def built_plans():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine_choice, "gpu_name", lambda: None)
-        patch.setattr(stock, "_stock_engine", lambda: engine_choice.choose_engine("tensorrt-rtx"))
-        patch.setattr(plans.ParsedGraph, "build", recording)
+        patch.setattr(stock_backend, "_stock_engine", lambda: engine_choice.choose_engine("tensorrt-rtx"))
+        patch.setattr(compiler.ParsedGraph, "build", recording)
         yield seen
 
 
@@ -80,7 +81,7 @@ def test_a_machine_that_cannot_build_for_it_says_why(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr(stock, "gpu_name", lambda: None)
+    monkeypatch.setattr(stock_backend, "gpu_name", lambda: None)
     monkeypatch.setattr(tensorrt_library, "is_installed", lambda _: installed)
     graphs.saved(tmp_path / "m.onnx", NEGATE)
     assert main([*command, "--backend=tensorrt", *flags]) == status

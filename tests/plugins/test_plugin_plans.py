@@ -47,7 +47,7 @@ def test_the_example(environment, tmp_path):
 
 SAVE = """
 import json, onnx.parser, tensorrt_rtx as trt, matchserve_plugins
-from matchserve_builder.plans import ParsedGraph
+from matchserve_builder.plans.compiler import ParsedGraph
 from matchserve_plugins import plugin
 
 matchserve_plugins.register(trt)

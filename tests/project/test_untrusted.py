@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2 as triton
 
-from matchserve_builder import layout
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.exports.build import build_own
 from matchserve_builder.families import PRESETS
+from matchserve_builder.triton import layout
 from matchserve_builder.weights.files import read_tensors
 from matchserve_builder.weights.pth import LEGACY_MAGIC
 from matchserve_runtime.errors import BadInput

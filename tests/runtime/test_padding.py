@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from matchserve import Features
-from matchserve_builder.networks import BUCKETS
+from matchserve_builder.plans.networks import BUCKETS
 from matchserve_runtime import padding
 from matchserve_runtime.features import Features as ServerFeatures
 from matchserve_runtime.plan import CPU_BATCH_KEYPOINTS

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from matchserve_builder.families.superpoint.graph import superpoint_graph
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.networks import BUCKETS, CANVASES
+from matchserve_builder.plans.networks import BUCKETS, CANVASES
 from matchserve_builder.reference import InFp32
 from matchserve_builder.weights.files import read_tensors
 from matchserve_runtime import extraction

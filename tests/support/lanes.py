@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from matchserve_builder import networks
+from matchserve_builder.plans import networks
 from matchserve_runtime.devices import Pending, Tensor, laid_out
 from matchserve_runtime.devices.host import HostDevice, HostLane, HostMemory, array_at, array_of
 from matchserve_runtime.model import Model, function_network

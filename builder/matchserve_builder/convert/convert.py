@@ -9,9 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from matchserve_builder import layout, ownership, stock
 from matchserve_builder.assemble import UNCHECKED, Report
-from matchserve_builder.claims import Claim
 from matchserve_builder.convert import scatters, stock_plan, stored_samples
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
@@ -20,6 +18,8 @@ from matchserve_builder.convert.programs import Target, build_program, repair_fo
 from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.convert.sample_files import read_inputs
 from matchserve_builder.convert.triton_config import config_files
+from matchserve_builder.triton import layout, ownership, stock_backend
+from matchserve_builder.triton.installer import Claim
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.checks import samples
 from matchserve_runtime.checks.samples import Sample, errors_on
@@ -68,7 +68,7 @@ def convert(
     layout.require_usable_name(repository, name)
     given_inputs = [read_inputs(path, model) for path in inputs]
     profile = find_profile(model, shapes, values, given_inputs)
-    target = Target(stock.engine_for(backend, engine), precision, scatternd)
+    target = Target(stock_backend.engine_for(backend, engine), precision, scatternd)
     report(f"Engine: {target.engine.name}, {target.engine.reason}")
 
     flags: dict[str, Sequence[object]] = {

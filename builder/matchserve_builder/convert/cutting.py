@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from matchserve_builder.convert.flow import Flow, inputs_of
+from matchserve_builder.convert.dataflow import Flow, inputs_of
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from matchserve_builder.convert.flow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import Flow, attributes_of
 from matchserve_runtime.arrays import Array
 
 # These give each element of their first input at most once.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from matchserve_builder.convert.flow import Flow, label, with_outputs
+from matchserve_builder.convert.dataflow import Flow, label, with_outputs
 from matchserve_builder.convert.original import Original
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.checks.samples import Sample, error_of

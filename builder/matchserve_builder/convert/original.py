@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from matchserve_builder.convert import reductions, repairs
-from matchserve_builder.convert.flow import all_nodes, with_outputs
+from matchserve_builder.convert.dataflow import all_nodes, with_outputs
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import spec_of
 from matchserve_builder.reference import views

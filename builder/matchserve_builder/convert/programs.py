@@ -11,14 +11,14 @@ import onnx
 
 from matchserve_builder.convert import repairs, scatters
 from matchserve_builder.convert.cutting import Piece, compute_constants, cut
-from matchserve_builder.convert.flow import all_nodes, label, with_graph, with_outputs
+from matchserve_builder.convert.dataflow import all_nodes, label, with_graph, with_outputs
 from matchserve_builder.convert.original import LARGEST, SMALLEST, Original, open_session
 from matchserve_builder.convert.profiles import Profile, has_end, range_of
 from matchserve_builder.convert.reading import spec_of
 from matchserve_builder.convert.repairs.index_guards import add_guards
 from matchserve_builder.convert.support import require_supported
-from matchserve_builder.engine_choice import Engine
-from matchserve_builder.plans import ParsedGraph
+from matchserve_builder.plans.compiler import ParsedGraph
+from matchserve_builder.plans.engine_choice import Engine
 from matchserve_plugins import register, takes_plugins
 from matchserve_plugins.operators import OPERATORS, VALUE_TYPES
 from matchserve_runtime.arrays import Tensors

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import onnx
 
 from matchserve_builder.convert import distinct, repairs
-from matchserve_builder.convert.flow import Flow, all_nodes, attributes_of, label
+from matchserve_builder.convert.dataflow import Flow, all_nodes, attributes_of, label
 from matchserve_builder.convert.repairs import opset
 from matchserve_runtime.errors import BadInput
 

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from matchserve_builder.convert import distinct, reductions
+from matchserve_builder.convert.dataflow import Flow, attributes_of, inputs_of, label, with_outputs
 from matchserve_builder.convert.distinct import Verdict
-from matchserve_builder.convert.flow import Flow, attributes_of, inputs_of, label, with_outputs
 from matchserve_builder.convert.original import open_session
 from matchserve_builder.convert.profiles import Profile
 from matchserve_plugins.operators import OPERATORS

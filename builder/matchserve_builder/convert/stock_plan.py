@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from matchserve_builder import stock
+from matchserve_builder.triton import stock_backend
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, STOCK_BACKEND
 from matchserve_runtime.store.program import Program
@@ -17,7 +17,7 @@ def place(program: Program, requested: str, report: Callable[[str], object]) -> 
     if requested != STOCK_BACKEND:
         return requested
     reason = _obstacle(program)
-    report(stock.staying(reason) if reason else f"Backend: {STOCK_BACKEND}")
+    report(stock_backend.staying(reason) if reason else f"Backend: {STOCK_BACKEND}")
     return PYTHON_BACKEND if reason else STOCK_BACKEND
 
 
@@ -41,7 +41,7 @@ def _obstacle(program: Program) -> str | None:
 
 def configure(config: Any, program: Program, sample: Tensors | None) -> dict[str, bytes]:
     """Complete the config, and return the files that it names, by their path in the model's folder."""
-    stock.configure(config)
+    stock_backend.configure(config)
     for tensor in config.input:
         tensor.is_shape_tensor = tensor.name in program.values
     # A CUDA graph replays one shape.
@@ -51,5 +51,5 @@ def configure(config: Any, program: Program, sample: Tensors | None) -> dict[str
         return {}
     # Real values, since zeros may make no valid shape. A tensor's name may not suit a file.
     files = {name: f"input{index}" for index, name in enumerate(sample)}
-    stock.add_warm_up(config, "sample", {name: array.shape for name, array in sample.items()}, files)
+    stock_backend.add_warm_up(config, "sample", {name: array.shape for name, array in sample.items()}, files)
     return {f"warmup/{files[name]}": array.tobytes() for name, array in sample.items()}

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import onnx
 
-from matchserve_builder.convert.flow import all_nodes, inputs_of, with_graph
-from matchserve_builder.engine_choice import Engine
-from matchserve_builder.plans import ParsedGraph
+from matchserve_builder.convert.dataflow import all_nodes, inputs_of, with_graph
+from matchserve_builder.plans.compiler import ParsedGraph
+from matchserve_builder.plans.engine_choice import Engine
 from matchserve_plugins.operators import OPERATORS
 from matchserve_runtime.engines import onnx_runtime
 from matchserve_runtime.errors import BadInput

@@ -9,16 +9,17 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from matchserve_builder import claims, fusing, layout, networks, stock
 from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
-from matchserve_builder.configs import configs_digest
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.exports import extractor_roles, photos
 from matchserve_builder.exports.extractors import StudiedExtractor, study_extractor
 from matchserve_builder.exports.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
 from matchserve_builder.exports.source import AsExported, Lifted, Source, assign_roles
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
+from matchserve_builder.plans import fusing, networks
 from matchserve_builder.reference import FEWEST_MATCHES
+from matchserve_builder.triton import installer, layout, stock_backend
+from matchserve_builder.triton.configs import configs_digest
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.checks.samples import Sample
@@ -65,7 +66,7 @@ def build_own(
     name = layout.name_from([*sources.values()][-1].path) if name is None else name
     require_folder(repository)
     layout.require_usable_name(repository, name)
-    chosen = stock.engine_for(backend, engine)
+    chosen = stock_backend.engine_for(backend, engine)
     report(f"Engine: {chosen.name}, {chosen.reason}")
     target = Target(chosen, choose_precision(chosen, precision))
 
@@ -79,7 +80,7 @@ def build_own(
     digests = {role: source.sha256 for role, source in sources.items()}
     draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
     draft = dataclasses.replace(draft, no_kernels=no_kernels)
-    if not replace and claims.is_taken(repository, name):
+    if not replace and installer.is_taken(repository, name):
         return _existing(draft, repository)
     installed = None if force or overwrite else layout.installed_manifest(repository, name)
     if installed and _made_from(installed) == _made_from(draft) and installed.configs == configs_digest(installed):
@@ -88,7 +89,7 @@ def build_own(
     if extractor:
         # A file that is no extractor at all is the likelier slip, so that is said first.
         extractor_roles.input_role(sources["extractor"])
-    claims.claim_for(draft, repository, overwrite).require_allowed()
+    installer.claim_for(draft, repository, overwrite).require_allowed()
 
     users_matcher = UsersMatcher(sources["matcher"], keypoint_frame) if matcher else None
     studied = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from matchserve_builder.convert.flow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import Flow, attributes_of
 from matchserve_builder.exports.source import NotLiftable
 from matchserve_builder.families.superglue.graph import BATCH_NORM_EPSILON, ENCODER_WIDTHS, WIDTH
 from matchserve_runtime.arrays import Tensors

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from matchserve_builder.convert.flow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import Flow, attributes_of
 from matchserve_builder.exports.source import NotLiftable
 from matchserve_builder.families.superpoint.graph import NMS_RADII
 from matchserve_builder.families.superpoint.weights import CONVOLUTIONS

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import onnx
 
-from matchserve_builder.convert.flow import Flow
+from matchserve_builder.convert.dataflow import Flow
 from matchserve_builder.convert.original import Original
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import read_onnx

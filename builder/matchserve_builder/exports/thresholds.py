@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from matchserve_builder.convert.flow import Flow
+from matchserve_builder.convert.dataflow import Flow
 from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Array, Tensors
 

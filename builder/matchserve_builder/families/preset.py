@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx
 
-from matchserve_builder import networks
 from matchserve_builder.graphs.fused import Fused
+from matchserve_builder.plans import networks
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.settings import Settings
 

@@ -56,7 +56,7 @@ def test_a_model_that_takes_no_random_inputs_still_loads(tmp_path):
 
 
 def test_a_plan_that_nothing_could_check_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("matchserve_builder.engine_choice.gpu_name", lambda: None)
+    monkeypatch.setattr("matchserve_builder.plans.engine_choice.gpu_name", lambda: None)
     file = graphs.saved(tmp_path / "m.onnx", "g (float[4] x) => (float[4] y) { z = Neg(x)  y = Log(z) }")
     np.save(sample := tmp_path / "sample.npy", -np.arange(1, 5))
     with pytest.raises(BadInput, match=r"could not check them either; .* --keep-inputs"):

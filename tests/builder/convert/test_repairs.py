@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matchserve_builder.convert import repairs
-from matchserve_builder.convert.flow import Flow
+from matchserve_builder.convert.dataflow import Flow
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.reading import read_onnx, spec_of
 from matchserve_builder.convert.repairs import constants, half_precision, max_pool, opset, shapes, top_k
 from matchserve_builder.convert.repairs.index_guards import add_guards
-from matchserve_builder.plans import ParsedGraph
+from matchserve_builder.plans.compiler import ParsedGraph
 from matchserve_runtime.checks.samples import error_of
 from matchserve_runtime.errors import BadInput, Failure
 from support.graphs import model_of, outputs_of

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from matchserve import Client, InputError
-from matchserve_builder.networks import BUCKETS
+from matchserve_builder.plans.networks import BUCKETS
 from matchserve_runtime.store.repository import model_names
 from matchserve_server.launch.server import running_server
 from support import authors

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from matchserve import InputError
-from matchserve_builder import networks
 from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
+from matchserve_builder.plans import networks
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import version_folder

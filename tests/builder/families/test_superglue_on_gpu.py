@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from matchserve import Client, InputError
-from matchserve_builder.networks import BUCKETS, CANVASES
+from matchserve_builder.plans.networks import BUCKETS, CANVASES
 from matchserve_runtime.checks.agreement import Reference
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Manifest

@@ -9,9 +9,9 @@ from functools import partial
 
 import pytest
 
-from matchserve_builder import layout
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
+from matchserve_builder.triton import layout
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.replacement import recover, replace_folders, whole_models
 from support import faults, graphs
@@ -88,7 +88,7 @@ def test_a_real_write_that_fails_leaves_the_repository_as_it_was(sift_repository
 def test_the_next_command_undoes_a_killed_build(sift_repository):
     before = snapshot(sift_repository)
     dies_half_way = (
-        "import os, sys, pathlib; from matchserve_builder import layout; folder = pathlib.Path(sys.argv[1]);"
+        "import os, sys, pathlib; from matchserve_builder.triton import layout; folder = pathlib.Path(sys.argv[1]);"
         "sys.addaudithook(lambda event, at: event == 'os.rename' and 'new/sift_pad' in at[0] "
         "and os.kill(os.getpid(), 9));"
         "layout.install(layout.installed_manifest(folder, 'sift'), folder / 'sift~direct/1', folder)"

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from matchserve_builder.convert.flow import Flow, attributes_of, label, subgraphs
+from matchserve_builder.convert.dataflow import Flow, attributes_of, label, subgraphs
 
 BY_AXIS = ("Gather", "GatherElements", "ScatterElements")
 BY_TUPLE = ("GatherND", "ScatterND")

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from matchserve_builder import networks
 from matchserve_builder.families.disk.graph import DESCRIPTOR_WIDTH, disk_graph
 from matchserve_builder.families.disk.weights import from_hub_layout, read_disk
 from matchserve_builder.families.lightglue.graph import fused_lightglue, lightglue_graph
 from matchserve_builder.families.lightglue.weights import file_names, read_lightglue, read_snapshot
 from matchserve_builder.families.preset import Graphs, Preset, Weights
+from matchserve_builder.plans import networks
 from matchserve_builder.weights import files, hub
 from matchserve_runtime.model import WHOLE_IMAGE
 from matchserve_runtime.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as triton
 
-from matchserve_builder.engine_choice import Engine, choose_engine
+from matchserve_builder.plans.engine_choice import Engine, choose_engine
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.engines.gpu import gpu_name
 from matchserve_runtime.errors import BadInput, Failure

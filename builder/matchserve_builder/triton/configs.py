@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from matchserve_builder import stock
+from matchserve_builder.triton import stock_backend
 from matchserve_runtime.files import digest
 from matchserve_runtime.model import ROLES
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
@@ -55,12 +55,12 @@ def configs_digest(manifest: Manifest) -> str:
 
 
 def runs_python(manifest: Manifest, role: Role) -> bool:
-    return not _steps(manifest, role) and not stock.runs(manifest, role)
+    return not _steps(manifest, role) and not stock_backend.runs(manifest, role)
 
 
 def config_text(manifest: Manifest, role: Role) -> str:
     inputs, outputs = _tensors(manifest, role)
-    largest_batch = stock.batch_limit(manifest, role) or MAX_BATCH_SIZE
+    largest_batch = stock_backend.batch_limit(manifest, role) or MAX_BATCH_SIZE
     if manifest.is_fused:
         largest_batch = FUSED_BATCH_SIZES.get(role, largest_batch)
     config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=largest_batch)
@@ -79,8 +79,8 @@ def config_text(manifest: Manifest, role: Role) -> str:
     if is_ensemble:
         config.platform = "ensemble"
         _wire_ensemble(config, manifest, _steps(manifest, role))
-    elif stock.runs(manifest, role):
-        stock.configure_matcher(config, manifest)
+    elif stock_backend.runs(manifest, role):
+        stock_backend.configure_matcher(config, manifest)
     else:
         config.backend = "python"
         # No queue delay: a batch is whatever arrived while the last one ran, so a lone request never waits.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from matchserve_builder import ownership
-from matchserve_builder.claims import claim_for
-from matchserve_builder.configs import config_text, networks_of, runs_python
+from matchserve_builder.triton import ownership
+from matchserve_builder.triton.configs import config_text, networks_of, runs_python
+from matchserve_builder.triton.installer import claim_for
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.store import replacement

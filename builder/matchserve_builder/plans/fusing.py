@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import safetensors.numpy
 
-from matchserve_builder import networks
 from matchserve_builder.graphs.fused import Fused
+from matchserve_builder.plans import networks
 from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability
 from matchserve_runtime.files import digest
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Kernels, Manifest, StoredNetwork

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from matchserve_builder import ownership
-from matchserve_builder.ownership import Survey
+from matchserve_builder.triton import ownership
+from matchserve_builder.triton.ownership import Survey
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import require_writable
 from matchserve_runtime.store import replacement
