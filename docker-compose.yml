@@ -2,7 +2,7 @@
 # docker compose --profile cpu up    the same without a GPU
 # docker compose run --rm bench      puts the GPU server under load
 #
-# docs/deployment.md describes PRESET, WEIGHTS, BACKEND, IMAGE and SHARED_MEMORY.
+# docs/how-to/deploy-with-compose.md describes PRESET, WEIGHTS, BACKEND, IMAGE and SHARED_MEMORY.
 
 # One image and the same GPUs build and serve, because a plan loads only in the TensorRT that built it.
 x-gpu: &gpu

@@ -174,7 +174,7 @@ def test_a_key_stands_for_the_whole_content(url, features):
 
 
 def packed(features):
-    """As docs/serving.md tells other clients to."""
+    """As docs/reference/tensors.md tells other clients to."""
     arrays = features.keypoints, features.scores, features.descriptors
     return (
         b"MSF1" + struct.pack("<iiI", *features.image_size, len(features)) + b"".join(map(np.ndarray.tobytes, arrays))

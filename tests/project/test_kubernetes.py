@@ -99,7 +99,7 @@ def test_a_replica_refuses_the_apis_that_reach_other_callers(replica):
 
 
 def test_triton_has_the_metrics_that_the_manual_names(replica):
-    named = set(re.findall(r"\bnv_\w+", (ROOT / "docs/deployment.md").read_text("utf-8")))
+    named = set(re.findall(r"\bnv_\w+", (ROOT / "docs/reference/metrics.md").read_text("utf-8")))
     without_gpu = {name for name in named if not name.startswith("nv_gpu_")}
     assert len(without_gpu) > 5
     assert without_gpu <= set(re.findall(r"^nv_\w+", get(replica.metrics, "/metrics")[1], re.MULTILINE))

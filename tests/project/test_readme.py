@@ -16,10 +16,11 @@ from PIL import Image
 
 from matchserve import Client
 from support import graphs
+from support.manual import code_blocks
 from support.running import ROOT, all_at_once, linked_copy, matchserve
 from support.serving import serving
 
-TEXTS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+TEXTS = code_blocks("README.md", "sh")
 BLOCKS = [[shlex.split(line, comments=True) for line in text.splitlines() if line] for text in TEXTS]
 COMMANDS = [words for block in BLOCKS for words in block]
 

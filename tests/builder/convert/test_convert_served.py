@@ -1,7 +1,6 @@
 """Converted models through a real Triton, on the CPU and on the GPU."""
 
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,8 @@ from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_server.launch.server import running_server
 from support import graphs
-from support.running import ROOT, all_at_once, matchserve
+from support.manual import code_blocks
+from support.running import all_at_once, matchserve
 
 TABLE = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -80,7 +80,7 @@ def test_an_index_out_of_range_is_an_error(client, index):
 
 
 def test_the_manuals_example(url, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/convert.md").read_text("utf-8"), re.DOTALL)
+    (example,) = code_blocks("docs/how-to/convert-a-model.md", "python")
     exec(example.replace("localhost:8001", url), {})
     assert capsys.readouterr().out == "(4,) ()\n"
 

@@ -221,6 +221,6 @@ def test_so_is_one_of_endless_segments(photo):
 
 
 def test_the_manual_states_these_limits():
-    page = (ROOT / "docs/limits.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/limits.md").read_text("utf-8")
     for limit in f"{MAX_SCANS} scans", f"{MAX_SEGMENTS:,} segments", f"{MAX_CHUNKS:,} strips":
         assert limit in page

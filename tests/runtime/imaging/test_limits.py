@@ -244,6 +244,6 @@ def test_free_memory_is_the_containers(tmp_path, files):
 
 
 def test_the_manual_states_the_limits():
-    page = (ROOT / "docs/limits.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/limits.md").read_text("utf-8")
     for limit in MAX_IMAGE_BYTES, MAX_PIXELS, MAX_KEYPOINTS, MAX_PARAMETER_LENGTH, MAX_QUEUE_LENGTH:
         assert f"| {limit:,} " in page
