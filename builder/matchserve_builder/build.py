@@ -2,80 +2,65 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.families import PRESETS, find_preset
-from matchserve_builder.families.preset import Preset, Weights
-from matchserve_builder.plans import fusing, networks
-from matchserve_builder.plans.engine_choice import Engine
-from matchserve_builder.reference import compute_reference
-from matchserve_builder.triton import layout, stock_backend
+from matchserve_builder.families.preset import Weights
+from matchserve_builder.matching_build import Design, MatchingBuild
+from matchserve_builder.plans.networks import describe
+from matchserve_builder.reference import InFp32, compute_reference
+from matchserve_builder.request import DTYPES, Report, Request
 from matchserve_builder.weights.files import tensors_digest
+from matchserve_runtime.checks.agreement import Reference
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
-from matchserve_runtime.store.repository import require_folder
+from matchserve_runtime.store.manifest import Manifest
 
 
-def build(
-    preset: str,
-    repository: Path,
-    *,
-    name: str | None = None,
-    weights: Path | None = None,
-    engine: str = "auto",
-    precision: str | None = None,
-    backend: str = PYTHON_BACKEND,
-    no_kernels: bool = False,
-    force: bool = False,
-    overwrite: bool = False,
-    report: Report = lambda _: None,
-) -> Manifest:
-    recipe, name = find_preset(preset), preset if name is None else name
-    require_folder(repository)
-    layout.require_usable_name(repository, name)
-    chosen = stock_backend.engine_for(backend, engine)
-    tensors = _load_weights(preset, weights)
-    sources = {role: tensors_digest(own) for role, own in tensors.items()}
-    _identify_weights(preset, sources, report)
-    report(f"Licence: {recipe.licence}")
-    report(f"Engine: {chosen.name}, {chosen.reason}")
-    precision = _choose_precision(recipe, chosen, precision, report)
+def build(preset: str, repository: Path, *, weights: Path | None = None, **options: Any) -> Manifest:
+    """Build a preset unless it is up to date, and return its manifest.
 
-    graphs = recipe.graphs(tensors, DTYPES[precision], chosen.builds_plans)
-    contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
-    manifest = Manifest(
-        name=name,
-        preset=preset,
-        licence=recipe.licence,
-        detector=recipe.detector,
-        descriptor_width=recipe.descriptor_width,
-        defaults=recipe.defaults,
-        buckets=networks.BUCKETS,
-        canvases=recipe.canvases if chosen.builds_plans and "extractor" in graphs else [],
-        engine=chosen.name,
-        engine_version=chosen.version,
-        precision=precision,
-        gpu=chosen.gpu,
-        networks={role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()},
-        sources=sources,
-        check=None,
-        fingerprint="",
-        weights=None if weights is None else str(weights.absolute()),
-        backend=backend,
-        no_kernels=no_kernels,
-    )
-    forms = {role: partial(fused, tensors[role]) for role, fused in recipe.fused.items()}
-    manifest, fused_contents = fusing.with_kernels(manifest, forms, report)
-    return assemble(
-        manifest,
-        contents | fused_contents,
-        lambda: compute_reference(manifest, recipe.graphs(tensors, DTYPES["fp32"], False)),
-        repository,
-        chosen,
-        force=force,
-        overwrite=overwrite,
-        report=report,
-    )
+    Args:
+        preset: A name in `families.PRESETS`.
+        repository: The Triton model repository, which need not exist yet.
+        weights: A folder with the authors' files or a hub snapshot. By default they are downloaded.
+        options: The fields of `Request`.
+    """
+    return PresetBuild(preset, repository, weights, Request(**options)).run()
+
+
+class PresetBuild(MatchingBuild):
+    def __init__(self, preset: str, repository: Path, weights: Path | None, request: Request) -> None:
+        self._preset = find_preset(preset)
+        super().__init__(repository, request, preset)
+        self._tensors = _load_weights(preset, weights)
+        self.preset, self.weights = preset, None if weights is None else str(weights.absolute())
+        self.sources = {role: tensors_digest(tensors) for role, tensors in self._tensors.items()}
+        self.inputs = preset, self.sources
+        _identify_weights(preset, self.sources, self.report)
+        self.report(f"Licence: {self._preset.licence}")
+
+    def design(self) -> Design:
+        preset, tensors = self._preset, self._tensors
+        if self.precision == "fp16" and preset.needs_fp32:
+            self.report(f"Precision: fp32, because {preset.needs_fp32}")
+            self.precision = "fp32"
+        graphs = preset.graphs(tensors, DTYPES[self.precision], self.engine.builds_plans)
+        contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
+        return Design(
+            preset.licence,
+            preset.detector,
+            preset.descriptor_width,
+            preset.defaults,
+            canvases=preset.canvases if "extractor" in graphs else [],
+            networks={role: describe(role, graph, contents[role]) for role, graph in graphs.items()},
+            contents=contents,
+            fused={role: partial(fused, tensors[role]) for role, fused in preset.fused.items()},
+            reference=self._reference,
+        )
+
+    def _reference(self) -> Reference:
+        graphs = self._preset.graphs(self._tensors, DTYPES["fp32"], False)
+        return compute_reference(InFp32(self._preset.detector, self._preset.descriptor_width, graphs))
 
 
 def _load_weights(preset: str, folder: Path | None) -> Weights:
@@ -99,11 +84,3 @@ def _identify_weights(preset: str, sources: dict[str, str], report: Report) -> N
         report("Weights: not the published ones, so results will differ from theirs")
     else:
         report("Weights: not compared with the published ones")
-
-
-def _choose_precision(recipe: Preset, engine: Engine, requested: str | None, report: Report) -> str:
-    precision = choose_precision(engine, requested)
-    if precision == "fp16" and recipe.needs_fp32:
-        report(f"Precision: fp32, because {recipe.needs_fp32}")
-        return "fp32"
-    return precision

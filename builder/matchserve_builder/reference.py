@@ -1,6 +1,5 @@
 """What a build is checked against: two views of a real scene, through the fp32 graphs in ONNX Runtime, unpadded."""
 
-import dataclasses
 import importlib.util
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,24 +42,42 @@ def views(colour: bool = False) -> list[Array]:
 
 
 class InFp32:
-    """Graphs in ONNX Runtime, unpadded, by role. It is an `Extractor` too."""
+    """A model of fp32 graphs, given by role, that runs in ONNX Runtime without padding. It is an `Extractor` too."""
 
-    def __init__(self, manifest: Manifest, graphs: Mapping[str, onnx.ModelProto]) -> None:
+    def __init__(self, detector: str | None, descriptor_width: int, graphs: Mapping[str, onnx.ModelProto]) -> None:
         contents = {role: graph.SerializeToString() for role, graph in graphs.items()}
         # The pipeline takes the type of its descriptors from a matcher, whether or not it runs one.
-        described = {"matcher": networks.describe("matcher", ratio_test_graph(manifest.descriptor_width), b"")}
+        described = {"matcher": networks.describe("matcher", ratio_test_graph(descriptor_width), b"")}
         described |= {role: networks.describe(role, graph, contents[role]) for role, graph in graphs.items()}
-        plain = dataclasses.replace(manifest, engine=ONNX_RUNTIME, canvases=[], networks=described)
-        roles = {"extractor", *graphs}
-        self.pipeline = Pipeline(model_from(plain, lambda file, _: contents[Path(file).stem], roles))
+        manifest = Manifest(
+            name="reference",
+            preset="",
+            licence="",
+            detector=detector,
+            descriptor_width=descriptor_width,
+            defaults=agreement.SETTINGS,
+            buckets=networks.BUCKETS,
+            canvases=[],
+            networks=described,
+            sources={},
+            engine=ONNX_RUNTIME,
+            engine_version=None,
+            precision="fp32",
+            gpu=None,
+            check=None,
+            fingerprint="",
+        )
+        self.pipeline = Pipeline(
+            model_from(manifest, lambda file, _: contents[Path(file).stem], {"extractor", *graphs})
+        )
 
     def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
         jobs = [(Photo.of_pixels(image), settings) for image, settings in images]
         return list(map(succeeded, self.pipeline.extract(jobs).result()))
 
 
-def compute_reference(manifest: Manifest, fp32_graphs: Mapping[str, onnx.ModelProto]) -> agreement.Reference:
-    plain, images = InFp32(manifest, fp32_graphs), views(takes_colour(manifest))
+def compute_reference(plain: InFp32) -> agreement.Reference:
+    images = views(takes_colour(plain.pipeline.model.manifest))
     features = plain.extract([(image, agreement.SETTINGS) for image in images])
     jobs = [(features[0][:count], features[1][:count], agreement.SETTINGS) for count in agreement.COUNTS]
     matched = [succeeded(result)[0] for result in plain.pipeline.match(jobs).result()]

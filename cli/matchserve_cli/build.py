@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "preset",
         nargs="?",
         metavar="PRESET",
-        help="such as sift (the default), lightglue-disk, lightglue-superpoint, superglue-outdoor or superglue-indoor",
+        help=f"one of those listed below (default: {DEFAULT_PRESET})",
     )
     parser.add_argument(
         "--weights",
@@ -33,6 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="build even if nothing has changed")
     add_overwrite_option(parser)
     exports.add_arguments(parser)
+    # Importing the presets loads ONNX and OpenCV, so that waits until this command's help is asked for.
+    format_options = parser.format_help
+    parser.format_help = lambda: f"{format_options()}\npresets:\n{_presets_help()}"  # type: ignore[method-assign]
+
+
+def _presets_help() -> str:
+    try:
+        from matchserve_builder.families import PRESETS
+    except ImportError:
+        return "  They are listed once the builder is installed: run `pip install '.[cpu]'` in the checkout.\n"
+    terms = {True: "", False: " (non-commercial use only)"}
+    return "".join(f"  {name:<21} {preset.summary}{terms[preset.commercial]}\n" for name, preset in PRESETS.items())
 
 
 def run(options: argparse.Namespace) -> None:

@@ -72,9 +72,9 @@ def build_for_match(options: argparse.Namespace) -> str | None:
 
 
 def _build(options: argparse.Namespace, name: str | None, report: Callable[[str], object], **choices: Any) -> str:
-    from matchserve_builder.exports.build import build_own
+    from matchserve_builder.exports.build import build_exports
 
-    return build_own(
+    return build_exports(
         options.repository,
         extractor=options.extractor,
         matcher=options.matcher,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from matchserve import Client
-from matchserve_builder import reference
+from matchserve_builder import flow, reference
 from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_builder.families.lightglue import graph as lightglue
@@ -27,7 +27,7 @@ from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.in_process import matchserve_here
-from support.running import committed_repository, snapshot
+from support.running import committed_repository, matchserve, snapshot
 from support.seeded import seeded_lightglue
 
 MODEL = "superglue-outdoor"
@@ -101,6 +101,36 @@ def test_a_repeated_build_does_nothing_and_keeps_an_edited_config(sift_repositor
     result = matchserve_here("build", "sift", "--repository", sift_repository, "--engine", "onnxruntime")
     assert "up to date" in result.stdout
     assert snapshot(sift_repository) == before
+
+
+def test_being_up_to_date_costs_no_graph_until_the_code_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    first, made = build("sift", models := tmp_path / "models", engine="onnxruntime"), []
+
+    def upgrade(code_digest, note):
+        def graphs(*_):
+            made.append(graph := ratio_test_graph(128))
+            if note:
+                graph.doc_string = note
+            return {"matcher": graph}
+
+        monkeypatch.setitem(PRESETS, "sift", dataclasses.replace(PRESETS["sift"], graphs=graphs))
+        monkeypatch.setattr(flow, "CODE_DIGEST", code_digest)
+        return build("sift", models, engine="onnxruntime")
+
+    before = snapshot(models)
+    assert (upgrade(flow.CODE_DIGEST, ""), len(made)) == (first, 0)
+    for _ in range(2):
+        assert (upgrade("newer, with the same graphs", ""), len(made)) == (first, 1)
+    assert snapshot(models) == before
+    assert upgrade("newer, with other graphs", "changed").fingerprint != first.fingerprint
+
+
+def test_the_help_lists_every_preset_and_its_terms():
+    lines = matchserve("build", "--help").stdout.partition("presets:\n")[2].splitlines()
+    assert [(line.split()[0], "non-commercial use only" not in line) for line in lines] == [
+        (name, preset.commercial) for name, preset in PRESETS.items()
+    ]
 
 
 @pytest.mark.parametrize(

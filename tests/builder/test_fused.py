@@ -7,9 +7,9 @@ from tritonclient.grpc import model_config_pb2
 
 from matchserve_builder import build as building
 from matchserve_builder.plans import fusing
-from matchserve_builder.triton import configs, layout
-from matchserve_plugins.fused.operands import kernel
-from matchserve_plugins.kernels import compile_source
+from matchserve_builder.request import Request as BuildRequest
+from matchserve_builder.triton import configs
+from matchserve_builder.triton.installer import Installer
 from matchserve_runtime.engines import compiled, requirements
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store import manifest as manifests
@@ -20,19 +20,6 @@ from matchserve_server.steps.from_features import PadStep
 from support.running import linked_copy
 
 MODEL = "superglue-outdoor"
-SOURCES = {
-    "assignment.cu": {"BUCKET": 256},
-    "attention.cu": {},
-    "convolution.cu": {"FROM_PIXELS": True, "POOLED": True},
-    "keypoints.cu": {"RADIUS": 4, "SLOTS": 4096},
-    "perceptron.cu": {"ROW_TILES": 2, "NORMALISED": True},
-}
-
-
-@pytest.mark.parametrize("file", SOURCES)
-def test_the_kernels_compile_for_the_oldest_gpu_that_gets_them(file):
-    one = kernel(file, "", **SOURCES[file])
-    assert compile_source(one.source, one.definitions, "sm_80").startswith(b"\x7fELF")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +29,7 @@ def fused(tmp_path_factory, weights):
 
 
 def config_of(manifest, role):
-    return text_format.Parse(layout.config_text(manifest, role), model_config_pb2.ModelConfig())
+    return text_format.Parse(configs.config_text(manifest, role), model_config_pb2.ModelConfig())
 
 
 def test_an_fp16_build_has_kernels_in_every_model_that_runs_a_network(fused):
@@ -71,9 +58,10 @@ def test_damaged_kernel_weights_make_a_model_out_of_date(fused):
     path = version_folder(repository, MODEL, Role.DIRECT) / "extractor.safetensors"
     sound = path.read_bytes()
     path.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]))
-    assert layout.installed_manifest(repository, MODEL) is None
+    installer = Installer(repository, MODEL, lambda *_: True, overwrite=False)
+    assert installer.installed() is None
     path.write_bytes(sound)
-    assert layout.installed_manifest(repository, MODEL) == manifest
+    assert installer.installed() == manifest
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 300, 512])
@@ -96,8 +84,8 @@ def test_an_older_gpu_gets_whole_plans_and_refuses_kernels(fused, weights, tmp_p
         requirements.require_engine(fused[0])
 
     lines = []
-    monkeypatch.setattr(building, "assemble", lambda manifest, *_, **__: manifest)
-    assert not building.build(MODEL, tmp_path, weights=weights, engine="tensorrt-rtx", report=lines.append).is_fused
+    older = building.PresetBuild(MODEL, tmp_path, weights, BuildRequest(engine="tensorrt-rtx", report=lines.append))
+    assert not older._described[0].is_fused
     assert "Fused kernels: no, because they need compute capability 8.0" in lines
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.exports.build import build_own
+from matchserve_builder.exports.build import build_exports
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.replacement import recover, whole_models
 from matchserve_runtime.store.stored import read_description, stored_folders
@@ -165,12 +165,24 @@ def test_a_released_model_is_adopted_after_a_backup(tmp_path, version, name):
     if name == "sift":
         built = build("sift", models, **CPU)
     elif name == "cosine":
-        built = build_own(models, matcher=tmp_path / "cosine.onnx", **CPU)
+        built = build_exports(models, matcher=tmp_path / "cosine.onnx", **CPU)
     else:
         built = convert(tmp_path / "histogram.onnx", models, shapes=["data:8x16", "at:4x1"], **CPU)
     assert read_description(stored_folders(models)[name]) == built
     assert backed_up(models) == {file: content for file, content in old.items() if file.startswith(name)}
     assert notes.read_text() == "mine"
+
+
+def test_models_of_version_3_are_replaced_without_a_backup(tmp_path):
+    shutil.unpack_archive(FIXTURES / "version-3.tar.gz", tmp_path)
+    models = tmp_path / "model_repository"
+    built = {
+        "sift": build("sift", models, force=True, **CPU),
+        "cosine": build_exports(models, matcher=tmp_path / "cosine.onnx", **CPU),
+        "histogram": convert(tmp_path / "histogram.onnx", models, shapes=["data:8x16", "at:4x1"], **CPU),
+    }
+    assert {name: read_description(folder) for name, folder in stored_folders(models).items()} == built
+    assert not list(models.glob("*.tar"))
 
 
 def test_without_locks_a_build_is_refused_and_a_reader_is_not(models, monkeypatch):

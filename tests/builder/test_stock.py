@@ -16,9 +16,8 @@ from tritonclient.utils import np_to_triton_dtype
 from matchserve import Client, Features
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.exports.build import build_own
+from matchserve_builder.exports.build import build_exports
 from matchserve_builder.plans import compiler, engine_choice
-from matchserve_builder.triton import stock_backend
 from matchserve_cli.main import main
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
@@ -61,7 +60,7 @@ def built_plans():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine_choice, "gpu_name", lambda: None)
-        patch.setattr(stock_backend, "_stock_engine", lambda: engine_choice.choose_engine("tensorrt-rtx"))
+        patch.setattr(engine_choice, "_stock_engine", lambda _: engine_choice.choose_engine("tensorrt-rtx"))
         patch.setattr(compiler.ParsedGraph, "build", recording)
         yield seen
 
@@ -81,7 +80,7 @@ def test_a_machine_that_cannot_build_for_it_says_why(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr(stock_backend, "gpu_name", lambda: None)
+    monkeypatch.setattr(engine_choice, "gpu_name", lambda: None)
     monkeypatch.setattr(tensorrt_library, "is_installed", lambda _: installed)
     graphs.saved(tmp_path / "m.onnx", NEGATE)
     assert main([*command, "--backend=tensorrt", *flags]) == status
@@ -249,7 +248,7 @@ def test_a_matcher_that_runs_as_exported_stays_there_too(built_plans, tmp_path):
         matches0 = ArgMax <axis = 2, keepdims = 0> (products)
     }"""
     lines = []
-    built = build_own(
+    built = build_exports(
         tmp_path, matcher=graphs.saved(tmp_path / "m.onnx", text), backend="tensorrt", report=lines.append
     )
     assert any(line.startswith("Backend: python, not tensorrt") and "true counts" in line for line in lines)

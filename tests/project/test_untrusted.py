@@ -17,7 +17,7 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.exports.build import build_own
+from matchserve_builder.exports.build import build_exports
 from matchserve_builder.families import PRESETS
 from matchserve_builder.triton import layout
 from matchserve_builder.weights.files import read_tensors
@@ -34,7 +34,7 @@ INJECTION = 'a" }\nbackend: "other"\ninput { name: "b'
 )
 def test_a_name_that_triton_could_misread_is_refused_by_every_command(tmp_path, name):
     file, repository = graphs.saved(tmp_path / "negate.onnx", NEGATE), tmp_path / "deep/repository"
-    for command in partial(build, "sift"), partial(convert, file), partial(build_own, matcher=file):
+    for command in partial(build, "sift"), partial(convert, file), partial(build_exports, matcher=file):
         with pytest.raises(BadInput, match=r"cannot name a model|choose another --name"):
             command(repository, name=name)
     assert list(tmp_path.iterdir()) == [file]
@@ -42,7 +42,7 @@ def test_a_name_that_triton_could_misread_is_refused_by_every_command(tmp_path, 
 
 @given(st.lists(st.sampled_from([*'a1._- "\n\\$é', "..", "_pad", "_cached", "x" * 98]), max_size=6).map("".join))
 def test_any_files_name_gives_a_usable_one(stem):
-    layout.require_usable_name(Path("no-such-repository"), layout.name_from(Path(f"{stem}.onnx")))
+    layout.require_usable_name(layout.name_from(Path(f"{stem}.onnx")))
 
 
 def test_names_of_files_and_tensors_cannot_change_a_configs_structure(tmp_path):

@@ -59,7 +59,7 @@ def queued(parts):
 @pytest.fixture(scope="module")
 def on_cpu(parts):
     manifest, _, unpadded, matcher = parts
-    return InFp32(manifest, {"extractor": unpadded, "matcher": matcher}).pipeline
+    return InFp32(manifest.detector, manifest.descriptor_width, {"extractor": unpadded, "matcher": matcher}).pipeline
 
 
 @pytest.fixture(scope="module")

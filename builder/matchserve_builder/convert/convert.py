@@ -1,153 +1,196 @@
 """`matchserve convert`: from any ONNX file to a checked model in a Triton repository."""
 
 import dataclasses
-import importlib.metadata
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
-from matchserve_builder.assemble import UNCHECKED, Report
-from matchserve_builder.convert import scatters, stock_plan, stored_samples
+from matchserve_builder.convert import scatters, stored_samples
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
 from matchserve_builder.convert.profiles import Profile, find_profile, has_end
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.convert.reading import read_onnx
 from matchserve_builder.convert.sample_files import read_inputs
-from matchserve_builder.convert.triton_config import config_files
-from matchserve_builder.triton import layout, ownership, stock_backend
-from matchserve_builder.triton.installer import Claim
+from matchserve_builder.flow import VERSION, Build
+from matchserve_builder.request import Request
+from matchserve_builder.triton import layout, stock_backend
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.checks import samples
 from matchserve_runtime.checks.samples import Sample, errors_on
 from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import digest
-from matchserve_runtime.store import conversion
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Manifest, read_intact
+from matchserve_runtime.store.manifest import ONNX_RUNTIME
 from matchserve_runtime.store.program import Program
-from matchserve_runtime.store.repository import VERSION, require_folder
+from matchserve_runtime.store.stored import Description
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 
 
-def convert(
-    file: Path,
-    repository: Path,
-    *,
-    name: str | None = None,
-    engine: str = "auto",
-    precision: str = "fp32",
-    backend: str = PYTHON_BACKEND,
-    shapes: Sequence[str] = (),
-    values: Sequence[str] = (),
-    inputs: Sequence[Path] = (),
-    keep_inputs: bool = False,
-    scatternd: str = "auto",
-    tolerance: float | None = None,
-    force: bool = False,
-    overwrite: bool = False,
-    report: Report = lambda _: None,
-) -> Conversion:
-    """The repository changes only once everything else has succeeded."""
-    for flag, given, choices in ("--precision", precision, TOLERANCES), ("--scatternd", scatternd, scatters.MODES):
-        if given not in choices:
-            raise BadInput(f"{flag} is {given!r}; choose from {', '.join(choices)}")
-    if tolerance is not None and not 0 <= tolerance < 1:
-        raise BadInput(f"--tolerance is {tolerance}; give a relative error from 0 to under 1")
-    if keep_inputs and not inputs:
-        raise BadInput("--keep-inputs stores the samples of --inputs; give some, or leave it out")
-    model, notes = read_onnx(file)
-    source = digest(model.SerializeToString())
-    name = layout.name_from(file) if name is None else name
-    require_folder(repository)
-    layout.require_usable_name(repository, name)
-    given_inputs = [read_inputs(path, model) for path in inputs]
-    profile = find_profile(model, shapes, values, given_inputs)
-    target = Target(stock_backend.engine_for(backend, engine), precision, scatternd)
-    report(f"Engine: {target.engine.name}, {target.engine.reason}")
+def convert(file: Path, repository: Path, **options: Any) -> Conversion:
+    """Convert an ONNX model unless it is up to date, and return its description.
 
-    flags: dict[str, Sequence[object]] = {
-        "name": [name],
-        "shape": shapes,
-        "values": values,
-        "inputs": [path.absolute() for path in inputs if keep_inputs],
-    }
-    flags |= {"scatternd": [scatternd] * (scatternd != "auto")}
-    flags |= {"tolerance": [] if tolerance is None else [tolerance]}
-    arguments = [str(file.absolute()), *(f"--{flag}={value}" for flag, given in flags.items() for value in given)]
-    arguments += ["--keep-inputs"] * keep_inputs
-    fingerprint = _fingerprint(source, given_inputs, [*arguments, precision, backend], target)
-    installed = None if force or overwrite else _installed(repository, name)
-    if installed and installed.fingerprint == fingerprint:
-        report(f"{name} in {repository} is up to date")
-        return installed
-    original = Original(_with_ranks(model, profile))
-    claim = Claim(repository, name, partial(_has_same_source, file, source, original), overwrite)
-    claim.require_allowed()
+    Args:
+        file: The model.
+        repository: The Triton model repository, which need not exist yet.
+        options: The fields of `ConvertRequest`, and those of `Request`.
+    """
+    return ConvertBuild(file, repository, ConvertRequest(**options)).run()
 
-    repaired, repairs = repair_for(original, target)
-    try:
-        tried = _samples(original, profile, given_inputs, promised=bool(shapes))
-    except MemoryError as error:
-        raise BadInput(f"the largest shapes do not fit in memory ({error}); lower --shape") from error
-    built = build_program(original, repaired, profile, tried, target, "model")
-    notes += repairs + built.notes
-    report("Changed:" + "".join(f"\n  {note}" for note in notes) if notes else "Changed: nothing")
-    report("Takes: " + "; ".join(_described(*item) for item in profile.shapes.items()))
-    private = bool(inputs) and not keep_inputs
-    if private:
-        arguments = _with_ranges(arguments, built.program)
-    result = Conversion(
-        name=name,
-        arguments=arguments,
-        engine=target.engine.name,
-        engine_version=target.engine.version,
-        precision=precision,
-        gpu=target.engine.gpu,
-        program=built.program,
-        repairs=notes,
-        tolerance=TOLERANCES[precision] if tolerance is None else tolerance,
-        check=None,
-        fingerprint=fingerprint,
-        backend=stock_plan.place(built.program, backend, report),
-        source=source,
-        by_channel=True,
-    )
-    runner = None
-    if target.engine.runs_here:
-        runner = ProgramRunner(result, result.program, built.files)
-        errors = _check(result, runner, original, repaired, profile, tried, target)
-        flat = [output for output in errors if _is_flat(output, tried)]
-        errors = {output: error for output, error in errors.items() if output not in flat}
-        said = [f"{output} {error:.2g}" for output, error in errors.items()]
-        said += [f"{output} not checked, since each sample gives one value throughout it" for output in flat]
-        worst = "; ".join(said)
-        report(f"Error against ONNX Runtime on {len(tried)} samples, with {result.tolerance:g} allowed: {worst}")
-        result = dataclasses.replace(result, check=errors)
-    else:
-        report(UNCHECKED)
-    stored = stored_samples.made_up(original, result, runner) if private else tried
-    if private:
-        report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
-    claim.replace(partial(_write, result, built.files, stored_samples.within_size(stored)), report)
-    report(f"Installed {name} in {repository} ({result.computed_by})")
-    return result
+
+@dataclasses.dataclass(frozen=True)
+class ConvertRequest(Request):
+    """The options that only `convert` has.
+
+    Attributes:
+        shapes: The shapes of the inputs that vary, each as INPUT:MIN:OPT:MAX.
+        values: Likewise, the values of integer inputs that decide a shape.
+        inputs: .npz files of samples to check on, and to take shapes from. By default the samples are random.
+        keep_inputs: Store those samples with the model, for the check at each load.
+        scatternd: Who computes scatters: "auto", "plugin" or "native".
+        tolerance: The relative error allowed. By default, that of `TOLERANCES` for the precision.
+    """
+
+    shapes: Sequence[str] = ()
+    values: Sequence[str] = ()
+    inputs: Sequence[Path] = ()
+    keep_inputs: bool = False
+    scatternd: str = "auto"
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.scatternd not in scatters.MODES:
+            raise BadInput(f"--scatternd is {self.scatternd!r}; choose from {', '.join(scatters.MODES)}")
+        if self.tolerance is not None and not 0 <= self.tolerance < 1:
+            raise BadInput(f"--tolerance is {self.tolerance}; give a relative error from 0 to under 1")
+        if self.keep_inputs and not self.inputs:
+            raise BadInput("--keep-inputs stores the samples of --inputs; give some, or leave it out")
+
+    @property
+    def flags(self) -> list[str]:
+        """These options as a rebuild command spells them. Samples that are not kept are not named either."""
+        flags: dict[str, Sequence[object]] = {
+            "shape": self.shapes,
+            "values": self.values,
+            "inputs": [path.absolute() for path in self.inputs if self.keep_inputs],
+            "scatternd": [] if self.scatternd == "auto" else [self.scatternd],
+            "tolerance": [] if self.tolerance is None else [self.tolerance],
+        }
+        words = [f"--{flag}={value}" for flag, values in flags.items() for value in values]
+        return words + ["--keep-inputs"] * self.keep_inputs
+
+
+class ConvertBuild(Build[Conversion]):
+    request: ConvertRequest
+
+    def __init__(self, file: Path, repository: Path, request: ConvertRequest) -> None:
+        self._model, self._notes = read_onnx(file)
+        super().__init__(repository, request, layout.name_from(file))
+        self._file, self._source = file, digest(self._model.SerializeToString())
+        self._users_inputs = [read_inputs(path, self._model) for path in request.inputs]
+        self._profile = find_profile(self._model, request.shapes, request.values, self._users_inputs)
+        self._target = Target(self.engine, request.precision or "fp32", request.scatternd)
+        self._arguments = [str(file.absolute()), f"--name={self.name}", *request.flags]
+        self.inputs = self.fingerprint()
+
+    @cached_property
+    def _original(self) -> Original:
+        return Original(_with_ranks(self._model, self._profile))
+
+    def has_same_source(self, stored: Description, folder: Path) -> bool:
+        """A file is the same source if it has only moved, or only been exported again."""
+        if not isinstance(stored, Conversion):
+            return False
+        if stored.source == self._source or Path(stored.arguments[0]).resolve() == self._file.resolve():
+            return True
+        return stored.source is None and stored_samples.are_of(self._original, stored, folder)
+
+    def fingerprint(self) -> str:
+        engine = dataclasses.replace(self.engine, reason="")
+        arguments = [*self._arguments, self._target.precision, self.request.backend]
+        arrays = [(array.shape, digest(array.tobytes())) for sample in self._users_inputs for array in sample.values()]
+        return digest(repr((VERSION, engine, arguments, self._source, arrays)).encode())
+
+    def make(self) -> tuple[Conversion, layout.Files]:
+        request, original, profile, target = self.request, self._original, self._profile, self._target
+        repaired, repairs = repair_for(original, target)
+        try:
+            tried = _samples(original, profile, self._users_inputs, promised=bool(request.shapes))
+        except MemoryError as error:
+            raise BadInput(f"the largest shapes do not fit in memory ({error}); lower --shape") from error
+        built = build_program(original, repaired, profile, tried, target, "model")
+        notes = self._notes + repairs + built.notes
+        self.report("Changed:" + "".join(f"\n  {note}" for note in notes) if notes else "Changed: nothing")
+        self.report("Takes: " + "; ".join(_described(*item) for item in profile.shapes.items()))
+        private = bool(request.inputs) and not request.keep_inputs
+        result = Conversion(
+            name=self.name,
+            arguments=_with_ranges(self._arguments, built.program) if private else self._arguments,
+            engine=self.engine.name,
+            engine_version=self.engine.version,
+            precision=target.precision,
+            gpu=self.engine.gpu,
+            program=built.program,
+            repairs=notes,
+            tolerance=TOLERANCES[target.precision] if request.tolerance is None else request.tolerance,
+            check=None,
+            fingerprint=self.fingerprint(),
+            backend=stock_backend.backend_for_program(built.program, request.backend, self.report),
+            source=self._source,
+            by_channel=True,
+        )
+        runner = ProgramRunner(result, result.program, built.files) if self.engine.runs_here else None
+        if runner:
+            result = dataclasses.replace(result, check=self._check(result, runner, repaired, tried))
+        stored = stored_samples.made_up(original, result, runner) if private else tried
+        if private:
+            self.report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
+        return result, layout.converted_files(result, built.files, stored_samples.within_size(stored))
+
+    def _check(
+        self, result: Conversion, runner: ProgramRunner, repaired: onnx.ModelProto, tried: list[Sample]
+    ) -> dict[str, float]:
+        """The worst error of each output that the samples can judge. Too large an error is a failure."""
+        original = self._original
+
+        def convert_and_run(model: onnx.ModelProto, sample: Sample) -> Tensors:
+            built = build_program(original, model, self._profile, [sample], self._target, "model")
+            return ProgramRunner(result, built.program, built.files).run(sample.inputs)
+
+        worst: dict[str, float] = {}
+        for sample in tried:
+            for name, error in errors_on(sample, runner.run).items():
+                worst[name] = max(error, worst.get(name, 0))
+                if not error <= result.tolerance:
+                    first = first_divergence(original, repaired, sample.inputs, result.tolerance, convert_and_run)
+                    where = f"The first tensor that diverges is {first}" if first else "No inner tensor diverges alone"
+                    remedy = "--precision fp32" if result.precision == "fp16" else f"--engine {ONNX_RUNTIME}"
+                    raise Failure(
+                        f"{result.name} failed its check: {name} is off by {error:.2g}, and {result.tolerance:g} is "
+                        f"allowed. {where}. Try {remedy}, real --inputs, or a wider --tolerance"
+                    )
+        runner.stages.save_kernels()
+        errors = {name: float(f"{error:.3g}") for name, error in worst.items() if not _is_flat(name, tried)}
+        said = [f"{name} {error:.2g}" for name, error in errors.items()]
+        said += [
+            f"{name} not checked, since each sample gives one value throughout it"
+            for name in worst
+            if name not in errors
+        ]
+        self.report(
+            f"Error against ONNX Runtime on {len(tried)} samples, with {result.tolerance:g} allowed: {'; '.join(said)}"
+        )
+        return errors
 
 
 def _described(name: str, limits: list[list[int]]) -> str:
     low, _, high = ("x".join(map(str, shape)) or "scalar" for shape in limits)
     return f"{name} {low}" if low == high else f"{name} {low} to {high}"
-
-
-def _fingerprint(source: str, inputs: list[Tensors], arguments: list[str], target: Target) -> str:
-    engine = dataclasses.replace(target.engine, reason="")
-    contents = [(array.shape, digest(array.tobytes())) for sample in inputs for array in sample.values()]
-    return digest(repr((importlib.metadata.version("matchserve"), engine, arguments, source, contents)).encode())
 
 
 def _with_ranges(arguments: list[str], program: Program) -> list[str]:
@@ -156,38 +199,9 @@ def _with_ranges(arguments: list[str], program: Program) -> list[str]:
     ranges = {"shape": {name: program.shapes[name] for name in varying}, "values": program.values}
     return [argument for argument in arguments if not argument.startswith("--shape=")] + [
         f"--{flag}={name}:" + ":".join("x".join(map(str, end)) for end in limits)
-        for flag, own in ranges.items()
-        for name, limits in own.items()
+        for flag, by_input in ranges.items()
+        for name, limits in by_input.items()
     ]
-
-
-def _has_same_source(file: Path, source: str, original: Original, old: Manifest | Conversion, folder: Path) -> bool:
-    """A file is the same source if it has only moved, or only been exported again."""
-    if not isinstance(old, Conversion):
-        return False
-    if old.source == source or Path(old.arguments[0]).resolve() == file.resolve():
-        return True
-    return old.source is None and stored_samples.are_of(original, old, folder)
-
-
-def _installed(repository: Path, name: str) -> Conversion | None:
-    """Unless a file of it is missing or damaged."""
-    folder = repository / name / VERSION
-    try:
-        installed = Conversion.read(folder)
-        stored = samples.read_samples(installed, folder)
-        for file, sha256 in installed.program.files.items():
-            read_intact(folder / file, sha256, "")
-    except Failure:
-        return None
-    files = [folder / file for file in _text_files(installed)]
-    files += [folder.parent / file for file in (*config_files(installed, _warm_up(stored)), ownership.RECORD)]
-    return installed if all(file.is_file() for file in files) else None
-
-
-def _text_files(result: Conversion) -> dict[str, str]:
-    adapter = {"model.py": layout.MODEL_PY} if result.backend == PYTHON_BACKEND else {}
-    return {conversion.FILE_NAME: result.to_json(), **adapter}
 
 
 def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
@@ -198,16 +212,18 @@ def _with_ranks(model: onnx.ModelProto, profile: Profile) -> onnx.ModelProto:
     return model
 
 
-def _samples(original: Original, profile: Profile, given: list[Tensors], *, promised: bool) -> list[Sample]:
+def _samples(original: Original, profile: Profile, users_inputs: list[Tensors], *, promised: bool) -> list[Sample]:
     """Both ends of the profile are always tried. They must work if the user `promised` them with --shape."""
-    tried = [Sample(inputs, original.run(inputs)) for inputs in given] or [original.random_sample(profile, USUAL)]
+    tried = [Sample(inputs, original.run(inputs)) for inputs in users_inputs] or [
+        original.random_sample(profile, USUAL)
+    ]
     for end in SMALLEST, LARGEST:
-        if not (given and has_end(profile, end, given)):
+        if not (users_inputs and has_end(profile, end, users_inputs)):
             try:
-                tried.append(original.random_sample(profile, end, given))
+                tried.append(original.random_sample(profile, end, users_inputs))
             except BadInput:
                 # Samples can be valid where the corners of the box around them are not.
-                if promised or not given:
+                if promised or not users_inputs:
                     raise
     for name in tried[0].outputs:
         outputs = [sample.outputs[name] for sample in tried if sample.outputs[name].size]
@@ -219,47 +235,3 @@ def _samples(original: Original, profile: Profile, given: list[Tensors], *, prom
 def _is_flat(output: str, tried: list[Sample]) -> bool:
     arrays = [sample.outputs[output] for sample in tried if sample.outputs[output].size > 1]
     return bool(arrays) and all(array.min() == array.max() for array in arrays)
-
-
-def _check(
-    result: Conversion,
-    runner: ProgramRunner,
-    original: Original,
-    repaired: onnx.ModelProto,
-    profile: Profile,
-    tried: list[Sample],
-    target: Target,
-) -> dict[str, float]:
-    def convert_and_run(model: onnx.ModelProto, sample: Sample) -> Tensors:
-        built = build_program(original, model, profile, [sample], target, "model")
-        return ProgramRunner(result, built.program, built.files).run(sample.inputs)
-
-    worst: dict[str, float] = {}
-    for sample in tried:
-        for name, error in errors_on(sample, runner.run).items():
-            worst[name] = max(error, worst.get(name, 0))
-            if not error <= result.tolerance:
-                first = first_divergence(original, repaired, sample.inputs, result.tolerance, convert_and_run)
-                where = f"The first tensor that diverges is {first}" if first else "No inner tensor diverges alone"
-                remedy = "--precision fp32" if result.precision == "fp16" else f"--engine {ONNX_RUNTIME}"
-                raise Failure(
-                    f"{result.name} failed its check: {name} is off by {error:.2g}, and {result.tolerance:g} is "
-                    f"allowed. {where}. Try {remedy}, real --inputs, or a wider --tolerance"
-                )
-    runner.stages.save_kernels()
-    return {name: float(f"{error:.3g}") for name, error in worst.items()}
-
-
-def _warm_up(stored: list[Sample]) -> Tensors | None:
-    return stored[0].inputs if stored else None
-
-
-def _write(result: Conversion, files: dict[str, bytes], stored: list[Sample], staging: Path) -> None:
-    folder = staging / result.name / VERSION
-    folder.mkdir(parents=True)
-    for file, content in config_files(result, _warm_up(stored)).items():
-        (folder.parent / file).parent.mkdir(exist_ok=True)
-        (folder.parent / file).write_bytes(content)
-    for file, content in (files | {file: text.encode() for file, text in _text_files(result).items()}).items():
-        (folder / file).write_bytes(content)
-    samples.save_samples(stored, result, folder)

@@ -21,7 +21,7 @@ MAX_ELEMENTS = 2**31
 @dataclass(frozen=True)
 class Profile:
     shapes: dict[str, Range]
-    # Of the integer inputs whose values the user gave.
+    # The ranges of the integer inputs whose values the user gave.
     values: dict[str, Range]
 
 
@@ -59,7 +59,7 @@ def has_end(profile: Profile, end: int, samples: Sequence[Tensors]) -> bool:
 
 
 def range_of(rows: Sequence[list[int]], name: str = "an input") -> Range:
-    """The first is the usual one."""
+    """The smallest, the usual and the largest of some shapes or values. The first row is the usual one."""
     if len({len(row) for row in rows}) > 1:
         raise BadInput(
             f"{name} has the shapes {', '.join(map(str, rows))}, and a plan needs one rank; "
@@ -69,7 +69,7 @@ def range_of(rows: Sequence[list[int]], name: str = "an input") -> Range:
 
 
 def _is_vector(limits: Range) -> bool:
-    """Of a fixed length, and short enough to be a shape."""
+    """Whether a tensor has a fixed length, and is short enough to be a shape."""
     return limits[0] == limits[2] and len(limits[0]) <= 1 and sum(limits[0]) <= 8
 
 

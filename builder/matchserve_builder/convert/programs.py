@@ -93,7 +93,7 @@ def build_program(
         register(tensorrt_library.load(target.engine.name).api)
 
     shapes = profile.shapes | {name: one.shapes for name, one in traced.items()}
-    known_values = profile.values | {name: one.values for name, one in traced.items() if one.values}
+    knshape_values = profile.values | {name: one.values for name, one in traced.items() if one.values}
     stages, files, values = [], dict[str, bytes](), dict[str, Range]()
     for piece in pieces:
         if not isinstance(piece, Piece):
@@ -104,10 +104,10 @@ def build_program(
         files[file] = graph
         if target.engine.builds_plans:
             parsed = ParsedGraph(target.engine.name, graph)
-            own_values = {name: _values_of(name, known_values, shapes[name]) for name in parsed.shape_inputs()}
-            values |= {name: limits for name, limits in own_values.items() if name in profile.shapes}
+            shape_values = {name: _values_of(name, knshape_values, shapes[name]) for name in parsed.shape_inputs()}
+            values |= {name: limits for name, limits in shape_values.items() if name in profile.shapes}
             files[file] = parsed.build(
-                file, {name: shapes[name] for name in piece.inputs}, own_values, target.precision
+                file, {name: shapes[name] for name in piece.inputs}, shape_values, target.precision
             )
         serial = any(node.output[0] in choice.racing for node in all_nodes(onnx.GraphProto(node=piece.nodes)))
         stages.append(Stage(piece.inputs, piece.outputs, file, digest(files[file]), serial=serial))

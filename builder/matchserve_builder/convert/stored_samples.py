@@ -14,7 +14,7 @@ from matchserve_runtime.store.conversion import Conversion
 
 # The first sample is stored whatever its size.
 STORED_SAMPLE_BYTES = 32 << 20
-# Between two runs of one model on different machines.
+# Two runs of one model on different machines may differ by this much.
 ROUNDING = 1e-5
 
 
@@ -24,7 +24,7 @@ def within_size(samples: list[Sample]) -> list[Sample]:
 
 
 def made_up(original: Original, result: Conversion, runner: ProgramRunner | None) -> list[Sample]:
-    """Samples that owe the user's only their shapes. `runner` is None for plans that cannot run here.
+    """Random samples, which take only their shapes from the user's. `runner` is None for plans that cannot run here.
 
     People give their own inputs where random ones do not suit a model, so any that do not are left out.
     """
@@ -50,4 +50,4 @@ def are_of(original: Original, stored: Conversion, folder: Path) -> bool:
         errors = [errors_on(sample, original.run, by_channel=False) for sample in read_samples(stored, folder)]
     except (Failure, KeyError):
         return False
-    return all(error <= ROUNDING for own in errors for error in own.values())
+    return all(error <= ROUNDING for by_output in errors for error in by_output.values())

@@ -1,183 +1,159 @@
 """`matchserve build --extractor --matcher`: from a user's ONNX files to the same Triton models as a preset's."""
 
 import dataclasses
-import importlib.metadata
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
-from matchserve_builder.assemble import DTYPES, Report, assemble, choose_precision
 from matchserve_builder.convert.programs import Target, build_program, repair_for
 from matchserve_builder.exports import extractor_roles, photos
 from matchserve_builder.exports.extractors import StudiedExtractor, study_extractor
 from matchserve_builder.exports.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
 from matchserve_builder.exports.source import AsExported, Lifted, Source, assign_roles
+from matchserve_builder.flow import VERSION
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
-from matchserve_builder.plans import fusing, networks
+from matchserve_builder.matching_build import Design, MatchingBuild
+from matchserve_builder.plans import networks
 from matchserve_builder.reference import FEWEST_MATCHES
-from matchserve_builder.triton import installer, layout, stock_backend
-from matchserve_builder.triton.configs import configs_digest
+from matchserve_builder.request import DTYPES, Report, Request
+from matchserve_builder.triton import installer, layout
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.checks import agreement
 from matchserve_runtime.checks.samples import Sample
-from matchserve_runtime.errors import BadInput
+from matchserve_runtime.errors import BadInput, remedy_command
 from matchserve_runtime.exports import wiring
 from matchserve_runtime.features import Features
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import Settings
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, StoredNetwork
-from matchserve_runtime.store.repository import model_names, require_folder, version_folder
+from matchserve_runtime.store.manifest import Manifest, StoredNetwork
+from matchserve_runtime.store.repository import model_names, version_folder
 
 LICENCE = "That of your files, which also covers the plans made from them."
 EXTRACTOR_ROLES = (*wiring.EXTRACTOR_INPUTS, *wiring.EXTRACTOR_OUTPUTS)
 MATCHER_ROLES = (*(f"{kind}{side}" for kind in wiring.MATCHER_INPUTS for side in (0, 1)), *wiring.MATCHER_OUTPUTS)
 
 
-def build_own(
+def build_exports(
     repository: Path,
     *,
     extractor: Path | None = None,
     matcher: Path | None = None,
-    name: str | None = None,
-    engine: str = "auto",
-    precision: str | None = None,
-    backend: str = PYTHON_BACKEND,
     tensors: Sequence[str] = (),
     keypoint_frame: str | None = None,
     pixel_range: int | None = None,
-    no_kernels: bool = False,
-    force: bool = False,
-    overwrite: bool = False,
     replace: bool = True,
-    report: Report = lambda _: None,
+    **options: Any,
 ) -> Manifest:
-    """A matcher alone gives NAME_features. An extractor alone gets the ratio test as its matcher.
+    """Build a user's ONNX files unless the model is up to date, and return its manifest.
 
-    Without `replace`, a model that has the name is returned as it is, or refused if it is of other files.
+    Args:
+        repository: The Triton model repository, which need not exist yet.
+        extractor: From an image to keypoints or dense maps. Alone, it gets the ratio test as its matcher.
+        matcher: From two sets of features to matches. Alone, it gives only NAME_features.
+        tensors: What tensors hold, each as NAME=ROLE, where their names and shapes do not say.
+        keypoint_frame: How keypoints are normalised for a matcher that takes no image size.
+        pixel_range: The value of white for an extractor that takes floats.
+        replace: If false, a model that has the name is returned as it is, or refused if it is of other files.
+        options: The fields of `Request`.
     """
-    given = ("extractor", extractor, EXTRACTOR_ROLES), ("matcher", matcher, MATCHER_ROLES)
-    sources = {role: Source(path, role, roles) for role, path, roles in given if path is not None}
-    if not sources:
+    paths = ("extractor", extractor, EXTRACTOR_ROLES), ("matcher", matcher, MATCHER_ROLES)
+    files = {role: Source(path, role, roles) for role, path, roles in paths if path is not None}
+    if not files:
         raise BadInput("there is nothing to build; give --extractor, --matcher or both")
-    assign_roles(tensors, list(sources.values()))
-    name = layout.name_from([*sources.values()][-1].path) if name is None else name
-    require_folder(repository)
-    layout.require_usable_name(repository, name)
-    chosen = stock_backend.engine_for(backend, engine)
-    report(f"Engine: {chosen.name}, {chosen.reason}")
-    target = Target(chosen, choose_precision(chosen, precision))
-
-    arguments = [f"--{role}={source.path.absolute()}" for role, source in sources.items()]
-    chosen_flags = [
-        *(("tensor", flag) for flag in tensors),
-        ("keypoint-frame", keypoint_frame),
-        ("pixel-range", pixel_range),
-    ]
-    arguments += [f"--{flag}={value}" for flag, value in chosen_flags if value]
-    digests = {role: source.sha256 for role, source in sources.items()}
-    draft = _draft(name, target, backend, arguments, digests | {"matchserve": importlib.metadata.version("matchserve")})
-    draft = dataclasses.replace(draft, no_kernels=no_kernels)
-    if not replace and installer.is_taken(repository, name):
-        return _existing(draft, repository)
-    installed = None if force or overwrite else layout.installed_manifest(repository, name)
-    if installed and _made_from(installed) == _made_from(draft) and installed.configs == configs_digest(installed):
-        report(f"{name} in {repository} is up to date")
-        return installed
+    build = ExportsBuild(repository, files, tensors, keypoint_frame, pixel_range, Request(**options))
+    if not replace and installer.is_taken(repository, build.name):
+        return build.existing()
     if extractor:
-        # A file that is no extractor at all is the likelier slip, so that is said first.
-        extractor_roles.input_role(sources["extractor"])
-    installer.claim_for(draft, repository, overwrite).require_allowed()
-
-    users_matcher = UsersMatcher(sources["matcher"], keypoint_frame) if matcher else None
-    studied = (
-        study_extractor(sources["extractor"], photos.views()[0], pixel_range, draft, report) if extractor else None
-    )
-    width = _descriptor_width(studied, users_matcher, sources)
-    count = max(*agreement.COUNTS, *(fixed or 0 for fixed in (users_matcher.fixed_counts if users_matcher else [])))
-    images, features = _real_features(studied, width, count)
-    matching = users_matcher.study(features, report) if users_matcher else _ratio_test(width, report)
-    reference = _reference(images, features, matching, alone=studied is None)
-
-    described, files, fused = {}, dict[str, bytes](), {}
-    for role, form in {"extractor": studied and studied.form, "matcher": matching.form}.items():
-        if form:
-            described[role], own_files = _network(role, form, target, width, report)
-            files |= own_files
-        if isinstance(form, Lifted) and form.fused:
-            fused[role] = form.fused
-    manifest = dataclasses.replace(
-        draft,
-        detector=studied.detector if studied else None,
-        descriptor_width=width,
-        defaults=_defaults(studied, matching),
-        canvases=networks.CANVASES if chosen.builds_plans and studied and isinstance(studied.form, Lifted) else [],
-        networks=described,
-        fixed_counts=matching.fixed_counts,
-    )
-    manifest, fused_files = fusing.with_kernels(manifest, fused, report)
-    files |= fused_files
-    return assemble(
-        manifest, files, lambda: reference, repository, chosen, force=True, overwrite=overwrite, report=report
-    )
+        # A file that is no extractor at all is a likelier slip than a name that is taken, so that is said first.
+        extractor_roles.input_role(files["extractor"])
+    return build.run()
 
 
-def _draft(name: str, target: Target, backend: str, arguments: list[str], sources: dict[str, str]) -> Manifest:
-    """All that is known before the files have been run."""
-    return Manifest(
-        name=name,
-        preset="",
-        licence=LICENCE,
-        detector=None,
-        descriptor_width=0,
-        defaults=agreement.SETTINGS,
-        buckets=networks.BUCKETS,
-        canvases=[],
-        engine=target.engine.name,
-        engine_version=target.engine.version,
-        precision=target.precision,
-        gpu=target.engine.gpu,
-        networks={},
-        sources=sources,
-        check=None,
-        fingerprint="",
-        arguments=arguments,
-        backend=backend,
-    )
+class ExportsBuild(MatchingBuild):
+    def __init__(
+        self,
+        repository: Path,
+        files: dict[str, Source],
+        tensors: Sequence[str],
+        keypoint_frame: str | None,
+        pixel_range: int | None,
+        request: Request,
+    ) -> None:
+        assign_roles(tensors, list(files.values()))
+        super().__init__(repository, request, layout.name_from([*files.values()][-1].path))
+        self._files, self._keypoint_frame, self._pixel_range = files, keypoint_frame, pixel_range
+        flags = [
+            *(("tensor", one) for one in tensors),
+            ("keypoint-frame", keypoint_frame),
+            ("pixel-range", pixel_range),
+        ]
+        self.arguments = [f"--{role}={file.path.absolute()}" for role, file in files.items()]
+        self.arguments += [f"--{flag}={value}" for flag, value in flags if value]
+        self.sources = {role: file.sha256 for role, file in files.items()} | {"matchserve": VERSION}
+        self.inputs = self.arguments, self.sources
 
+    def existing(self) -> Manifest:
+        """The stored model of this name, if it is of these files and options, whatever engine it was built for."""
 
-def _made_from(manifest: Manifest) -> tuple[object, ...]:
-    return manifest.sources, manifest.rebuild_command, manifest.engine_version, manifest.gpu
+        def meaning(model: Manifest | MatchingBuild) -> tuple[object, ...]:
+            flags = [flag for flag in model.arguments if not flag.startswith(("--extractor=", "--matcher="))]
+            return model.preset, model.sources.get("extractor"), model.sources.get("matcher"), sorted(flags)
 
+        repository = self.installer.repository
+        if self.name in model_names(repository):
+            stored = Manifest.read(version_folder(repository, self.name))
+            if meaning(stored) == meaning(self):
+                return stored
+        command = remedy_command(shlex.join(["build", *self.arguments, "--name", self.name, "--overwrite"]))
+        raise BadInput(
+            f"{repository} has a {self.name} from other files or options, and matching replaces no model; "
+            f"name another with --model, or run `{command}`"
+        )
 
-def _existing(draft: Manifest, repository: Path) -> Manifest:
-    def meaning(manifest: Manifest) -> tuple[object, ...]:
-        flags = [flag for flag in manifest.arguments if not flag.startswith(("--extractor=", "--matcher="))]
-        return manifest.preset, manifest.sources.get("extractor"), manifest.sources.get("matcher"), sorted(flags)
+    def design(self) -> Design:
+        files, report, extractor = self._files, self.report, None
+        users_matcher = UsersMatcher(files["matcher"], self._keypoint_frame) if "matcher" in files else None
+        if "extractor" in files:
+            extractor = study_extractor(files["extractor"], photos.views()[0], self._pixel_range, report)
+        width = _descriptor_width(extractor, users_matcher, files)
+        count = max(*agreement.COUNTS, *(fixed or 0 for fixed in (users_matcher.fixed_counts if users_matcher else [])))
+        images, features = _real_features(extractor, width, count)
+        matcher = users_matcher.study(features, report) if users_matcher else _ratio_test(width, report)
+        reference = _reference(images, features, matcher, alone=extractor is None)
 
-    if draft.name in model_names(repository):
-        stored = Manifest.read(version_folder(repository, draft.name))
-        if meaning(stored) == meaning(draft):
-            return stored
-    command = shlex.join(["matchserve", *draft.command, "--overwrite"])
-    raise BadInput(
-        f"{repository} has a {draft.name} from other files or options, and matching replaces no model; "
-        f"name another with --model, or run `{command}`"
-    )
+        forms = ({"extractor": extractor.form} if extractor else {}) | {"matcher": matcher.form}
+        described, contents = {}, dict[str, bytes]()
+        for role, form in forms.items():
+            described[role], its_contents = _network(role, form, Target(self.engine, self.precision), width, report)
+            contents |= its_contents
+        return Design(
+            LICENCE,
+            extractor.detector if extractor else None,
+            width,
+            _defaults(extractor, matcher),
+            canvases=networks.CANVASES if isinstance(forms.get("extractor"), Lifted) else [],
+            networks=described,
+            contents=contents,
+            fused={role: form.fused for role, form in forms.items() if isinstance(form, Lifted) and form.fused},
+            reference=lambda: reference,
+            fixed_counts=matcher.fixed_counts,
+        )
 
 
 def _descriptor_width(
     extractor: StudiedExtractor | None, matcher: UsersMatcher | None, sources: dict[str, Source]
 ) -> int:
-    given, taken = extractor.descriptor_width if extractor else None, matcher.descriptor_width if matcher else None
-    if given and taken and given != taken:
+    made, taken = extractor.descriptor_width if extractor else None, matcher.descriptor_width if matcher else None
+    if made and taken and made != taken:
         raise BadInput(
-            f"{sources['extractor'].path} gives descriptors of width {given}, and {sources['matcher'].path} takes "
+            f"{sources['extractor'].path} gives descriptors of width {made}, and {sources['matcher'].path} takes "
             f"{taken}; give the extractor that the matcher was trained with"
         )
-    if not (width := given or taken):
+    if not (width := made or taken):
         raise BadInput(f"{sources['matcher'].path} does not say how wide its descriptors are; give --extractor too")
     return width
 

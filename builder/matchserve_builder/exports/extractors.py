@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 import onnx
 
-from matchserve_builder.assemble import Report
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.exports import extractor_roles
@@ -17,6 +16,7 @@ from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, S
 from matchserve_builder.exports.thresholds import applied_threshold
 from matchserve_builder.families.superpoint import graph as superpoint
 from matchserve_builder.reference import InFp32
+from matchserve_builder.request import Report
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.engines.onnx_runtime import reason_of
 from matchserve_runtime.errors import BadInput
@@ -26,7 +26,6 @@ from matchserve_runtime.exports.wiring import EXPORTED_COLOUR_DETECTOR, EXPORTED
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.features import Features
 from matchserve_runtime.settings import MAX_KEYPOINTS, Settings
-from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.tiles import BORDER, CELL
 
 # The second is a corner of the first, so a sound extractor finds the same things in both.
@@ -60,9 +59,7 @@ class _Trial:
     fault: str | None
 
 
-def study_extractor(
-    source: Source, photo: Array, pixel_range: int | None, draft: Manifest, report: Report
-) -> StudiedExtractor:
+def study_extractor(source: Source, photo: Array, pixel_range: int | None, report: Report) -> StudiedExtractor:
     """`photo` is RGB."""
     wiring = Wiring(extractor_roles.input_role(source), pixel_range=pixel_range or extractor_roles.pixel_range(source))
     channels, height, width = image_axes(source.original.inputs[0], wiring)
@@ -71,7 +68,7 @@ def study_extractor(
     trial = _try(source, wiring, [whole[:h, :w] for w, h in dict.fromkeys(sizes)])
     report(f"Extractor: {trial.wiring.summary}, with pixels from 0 to {wiring.pixel_range}")
     try:
-        return _lifted(source, find_superpoint(source.flow), trial, whole, draft, report)
+        return _lifted(source, find_superpoint(source.flow), trial, whole, report)
     except NotLiftable as reason:
         if trial.fault:
             raise BadInput(
@@ -113,9 +110,7 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
     return _Trial(wiring, found, fault)
 
 
-def _lifted(
-    source: Source, found: FoundSuperPoint, trial: _Trial, image: Array, draft: Manifest, report: Report
-) -> StudiedExtractor:
+def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array, report: Report) -> StudiedExtractor:
     if not trial.found and source.flow.after(found.descriptor_map, "Attention", "Einsum", "Gemm", "MatMul"):
         raise extractor_roles.whole_pipeline(source, "multiplies its descriptors further")
     if "reliability_map" in trial.wiring.roles.values():
@@ -132,8 +127,7 @@ def _lifted(
         )
 
     def in_fp32(settings: FoundSuperPoint) -> Extractor:
-        manifest = replace(draft, detector="superpoint", descriptor_width=superpoint.DESCRIPTOR_WIDTH)
-        return InFp32(manifest, {"extractor": graph("float32", False, settings)})
+        return InFp32("superpoint", superpoint.DESCRIPTOR_WIDTH, {"extractor": graph("float32", False, settings)})
 
     usual = replace(found, nms_radius=NMS_RADIUS, align_corners=True, border=BORDER)
     heads = {found.score_cells: "score_cells", found.descriptor_map: "descriptor_map"}

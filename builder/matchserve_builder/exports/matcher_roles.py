@@ -25,7 +25,9 @@ KINDS_BY_NAME = {
 
 def input_roles(source: Source, *, columns_if_square: bool) -> dict[str, str]:
     by_kind: dict[str, list[TensorSpec]] = defaultdict(list)
-    roles = {spec.name: source.told[spec.name] for spec in source.original.inputs if spec.name in source.told}
+    roles = {
+        spec.name: source.stated_roles[spec.name] for spec in source.original.inputs if spec.name in source.stated_roles
+    }
     for spec in source.original.inputs:
         if spec.name not in roles:
             by_kind[_kind(spec) or source.ask(f"has an input {spec.name} of no known kind", spec.name)].append(spec)
@@ -93,7 +95,7 @@ def _size_order(source: Source, spec: TensorSpec) -> str:
 
 def output_roles(source: Source, outputs: Tensors, counts: Sequence[int]) -> dict[str, str]:
     """From what the model gave at these counts, which differ if it lets them."""
-    roles = {name: role for name, role in source.told.items() if name in outputs}
+    roles = {name: role for name, role in source.stated_roles.items() if name in outputs}
 
     def find(role: str, kinds: str, shape: tuple[int, ...], words: str) -> str | None:
         """The first that fits, since both sides' outputs do when the counts are equal."""

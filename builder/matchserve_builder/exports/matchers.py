@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx
 
-from matchserve_builder.assemble import Report
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.exports import matcher_roles
 from matchserve_builder.exports.lift_superglue import FoundSuperGlue, find_superglue
 from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, Source
 from matchserve_builder.exports.thresholds import applied_threshold
 from matchserve_builder.families.superglue.graph import fused_superglue, superglue_graph
+from matchserve_builder.request import Report
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines.onnx_runtime import Session
 from matchserve_runtime.errors import BadInput
@@ -175,7 +175,7 @@ class UsersMatcher:
         swapped = {"width_height": "height_width", "height_width": "width_height"}
         if isinstance(self._superglue, FoundSuperGlue) and self._sizes_used(pair)[0] == pair.first.image_size[::-1]:
             for name, role in self._roles.items():
-                if role[:-1] in swapped and name not in self._source.told:
+                if role[:-1] in swapped and name not in self._source.stated_roles:
                     self._roles[name] = swapped[role[:-1]] + role[-1]
 
     def _lifted(self, found: FoundSuperGlue, theirs: ExportedMatcher, pair: Pair, report: Report) -> StudiedMatcher:

@@ -27,7 +27,7 @@ class Source:
         self.sha256 = digest(self._model.SerializeToString())
         self.tensors = [tensor.name for tensor in (*self._model.graph.input, *self._model.graph.output)]
         # What the user said with --tensor.
-        self.told: dict[str, str] = {}
+        self.stated_roles: dict[str, str] = {}
 
     @cached_property
     def original(self) -> Original:
@@ -40,8 +40,8 @@ class Source:
     def accept(self, name: str, role: str) -> bool:
         is_input = any(tensor.name == name for tensor in self._model.graph.input)
         if name in self.tensors and role in self._allowed_roles and not (is_input and role == "unused"):
-            self.told[name] = role
-        return self.told.get(name) == role
+            self.stated_roles[name] = role
+        return self.stated_roles.get(name) == role
 
     def with_unused(self, roles: dict[str, str]) -> dict[str, str]:
         """So that the report names every output."""

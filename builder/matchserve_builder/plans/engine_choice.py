@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.engines.gpu import gpu_name
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, STOCK_BACKEND, TENSORRT, TENSORRT_RTX
 
 
 @dataclass(frozen=True)
 class Engine:
     name: str
     reason: str
-    # Both None for ONNX Runtime.
+    # TensorRT's version and the GPU's name. ONNX Runtime has neither.
     version: str | None = None
     gpu: str | None = None
 
@@ -25,7 +25,12 @@ class Engine:
         return self.gpu is not None or not self.builds_plans
 
 
-def choose_engine(requested: str) -> Engine:
+def choose_engine(requested: str, backend: str = PYTHON_BACKEND) -> Engine:
+    """The engine that was `requested`, or for "auto" the fastest one here that Triton's `backend` can load."""
+    if backend == STOCK_BACKEND:
+        return _stock_engine(requested)
+    if backend != PYTHON_BACKEND:
+        raise BadInput(f"there is no backend {backend!r}; choose from {PYTHON_BACKEND}, {STOCK_BACKEND}")
     if requested == ONNX_RUNTIME:
         return Engine(ONNX_RUNTIME, "as asked")
     gpu = gpu_name()
@@ -45,3 +50,20 @@ def choose_engine(requested: str) -> Engine:
     if requested == TENSORRT and gpu is None:
         raise Failure(f"{TENSORRT} needs a GPU to build on, and none is visible; --engine {TENSORRT_RTX} needs none")
     return Engine(requested, "as asked", tensorrt_library.load(requested).version, gpu)
+
+
+def _stock_engine(requested: str) -> Engine:
+    if requested not in ("auto", TENSORRT):
+        raise BadInput(
+            f"Triton's {STOCK_BACKEND} backend cannot load what --engine {requested} makes; leave out one of the two"
+        )
+    remedy = "build in NVIDIA's Triton image with `docker compose up`, or leave out --backend"
+    if not tensorrt_library.is_installed(TENSORRT):
+        raise Failure(
+            f"--backend {STOCK_BACKEND} needs the {TENSORRT} package, which is not installed (plans from "
+            f"{TENSORRT_RTX} do not load in that backend); install the version that your Triton has, {remedy}"
+        )
+    if (gpu := gpu_name()) is None:
+        raise Failure(f"--backend {STOCK_BACKEND} needs a GPU to build on, and none is visible; use one, {remedy}")
+    version = tensorrt_library.load(TENSORRT).version
+    return Engine(TENSORRT, f"for a Triton whose stock backend has TensorRT {version} too", version, gpu)

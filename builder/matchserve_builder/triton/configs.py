@@ -1,4 +1,4 @@
-"""Triton's config for each model, generated from the manifest."""
+"""Triton's config for each model, generated from its manifest or its conversion."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +10,13 @@ from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from matchserve_builder.triton import stock_backend
+from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.files import digest
 from matchserve_runtime.model import ROLES
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
+from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND, Manifest, TensorSpec
-from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role, roles_of
+from matchserve_runtime.store.repository import CONFIG, CONVERTED, FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role, roles_of
 
 MAX_BATCH_SIZE = 16
 # Larger batches of images gain little, and lengthen the tail of the latencies, since all wait for the last.
@@ -36,7 +38,7 @@ def networks_of(manifest: Manifest, role: Role) -> list[str]:
 
 
 def _steps(manifest: Manifest, role: Role) -> Sequence[Role]:
-    """Those of an ensemble. NAME_cached keeps its features on the GPU where kernels can read them there."""
+    """The steps of an ensemble. With kernels, NAME_cached is none, since it keeps its features on the GPU."""
     if role in (Role.MATCH, Role.EXTRACT):
         return [Role.DIRECT] if Role.DIRECT in roles_of(manifest) else []
     return PADDING_STEPS if role is Role.FEATURES or (role is Role.CACHED and not manifest.is_fused) else []
@@ -49,7 +51,7 @@ def _instances(manifest: Manifest, role: Role) -> int:
 
 
 def configs_digest(manifest: Manifest) -> str:
-    """Of those that this release writes."""
+    """A digest of the configs that this release writes for the model."""
     current = replace(manifest, configs="current")
     return digest("".join(config_text(current, role) for role in roles_of(current)).encode())
 
@@ -66,13 +68,13 @@ def config_text(manifest: Manifest, role: Role) -> str:
     config = triton.ModelConfig(name=role.model_name(manifest.name), max_batch_size=largest_batch)
     is_ensemble = bool(_steps(manifest, role))
     for spec in inputs:
-        fields = _fields(spec)
+        fields = _fields(spec, spec.shape[1:])
         # A key stands in for features. NAME_features has no optional input, which perf_analyzer would refuse.
         optional = role in (Role.PAD, Role.DIRECT) or (role is Role.CACHED and spec.name != "keys")
         # Ragged inputs let requests of different counts share a batch.
         config.input.add(**fields, allow_ragged_batch=-1 in fields["dims"] and not is_ensemble, optional=optional)
     for spec in outputs:
-        config.output.add(**_fields(spec))
+        config.output.add(**_fields(spec, spec.shape[1:]))
     config.parameters[ROLE_PARAMETER].string_value = role.value
     if role is Role.CACHED:
         config.parameters[FINGERPRINT_PARAMETER].string_value = manifest.fingerprint
@@ -82,19 +84,43 @@ def config_text(manifest: Manifest, role: Role) -> str:
     elif stock_backend.runs(manifest, role):
         stock_backend.configure_matcher(config, manifest)
     else:
-        config.backend = "python"
-        # No queue delay: a batch is whatever arrived while the last one ran, so a lone request never waits.
+        on_gpu = manifest.engine != ONNX_RUNTIME and bool(networks_of(manifest, role))
+        _configure_python(config, _instances(manifest, role), on_gpu)
+    return _text(config, "build")
+
+
+def converted_config(conversion: Conversion, warm_up: Tensors | None) -> dict[str, bytes]:
+    """The config of a converted model and the files that it names, by their path in the model's folder."""
+    # Nothing says that a model's first axis holds independent items, so requests are not batched.
+    config, files = triton.ModelConfig(name=conversion.name, max_batch_size=0), {}
+    for tensors, specs in (config.input, conversion.program.inputs), (config.output, conversion.program.outputs):
+        for spec in specs:
+            # A config cannot describe a scalar. The step takes the axis off inputs, and sends outputs without it.
+            tensors.add(**_fields(spec, spec.shape or [1]))
+    config.parameters[ROLE_PARAMETER].string_value = CONVERTED
+    if conversion.backend == STOCK_BACKEND:
+        files = stock_backend.configure_program(config, conversion.program, warm_up)
+    else:
+        _configure_python(config, 1, on_gpu=conversion.engine != ONNX_RUNTIME)
+    return {CONFIG: _text(config, "convert").encode(), **files}
+
+
+def _configure_python(config: Any, instances: int, on_gpu: bool) -> None:
+    config.backend, kinds = "python", triton.ModelInstanceGroup
+    config.instance_group.add(count=instances, kind=kinds.KIND_GPU if on_gpu else kinds.KIND_CPU)
+
+
+def _text(config: Any, command: str) -> str:
+    if config.platform != "ensemble":
+        # The queue has no delay: a batch is whatever arrived while the last one ran, so a lone request never waits.
         config.dynamic_batching.default_queue_policy.max_queue_size = MAX_QUEUE_LENGTH
-        on_gpu = manifest.engine != ONNX_RUNTIME and networks_of(manifest, role)
-        kinds = triton.ModelInstanceGroup
-        config.instance_group.add(count=_instances(manifest, role), kind=kinds.KIND_GPU if on_gpu else kinds.KIND_CPU)
     text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
-    return "# Generated by `matchserve build`, which replaces it when the model changes.\n" + text
+    return f"# Generated by `matchserve {command}`, which replaces it when the model changes.\n{text}"
 
 
-def _fields(spec: TensorSpec) -> dict[str, Any]:
+def _fields(spec: TensorSpec, shape: Sequence[int | str]) -> dict[str, Any]:
     dtype = np_to_triton_dtype(np.dtype(spec.dtype)).replace("BYTES", "STRING")
-    dims = [-1 if isinstance(length, str) else length for length in spec.shape[1:]]
+    dims = [-1 if isinstance(length, str) else length for length in shape]
     return {"name": spec.name, "data_type": f"TYPE_{dtype}", "dims": dims}
 
 
@@ -106,7 +132,7 @@ def _tensors(manifest: Manifest, role: Role) -> tuple[Specs, Specs]:
         return [TensorSpec(f"{one.name}{side}", one.dtype, one.shape) for side in (0, 1) for one in specs]
 
     def sided(specs: Sequence[TensorSpec]) -> Specs:
-        """For one image, and for two."""
+        """The tensors of one image, and those of a pair."""
         return [*specs, *both(specs)]
 
     image, origin = spec("image", "object", 1), [spec("computed_by", "object", 1), spec("fingerprint", "object", 1)]

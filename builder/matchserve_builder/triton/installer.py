@@ -1,47 +1,75 @@
-"""Whether a build may take a name in a repository. We replace only what we wrote and nobody has changed."""
+"""Puts a model in a repository, whole or not at all. We replace only what we wrote and nobody has changed."""
 
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
+from matchserve_builder.request import Report
 from matchserve_builder.triton import ownership
-from matchserve_builder.triton.ownership import Survey
+from matchserve_builder.triton.configs import configs_digest
+from matchserve_builder.triton.layout import Files, require_usable_name
+from matchserve_builder.triton.ownership import Inventory
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import require_writable
 from matchserve_runtime.store import replacement
-from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import VERSION, Role, is_described, latest_version, versions
-from matchserve_runtime.store.stored import read_description
+from matchserve_runtime.store.repository import (
+    VERSION,
+    Role,
+    is_described,
+    latest_version,
+    require_folder,
+    roles_of,
+    versions,
+)
+from matchserve_runtime.store.stored import Description, read_description
 
 OVERWRITE = "add --overwrite, which keeps a backup"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Installer:
     repository: Path
     name: str
     # Whether a stored model, given with its version's folder, was made from what this one is.
-    has_same_source: Callable[[Manifest | Conversion, Path], bool]
+    has_same_source: Callable[[Description, Path], bool]
     overwrite: bool
 
+    def __post_init__(self) -> None:
+        require_folder(self.repository)
+        require_usable_name(self.name)
+        replacement.recover(self.repository)
+
+    def installed(self) -> Description | None:
+        """The model of this name and source, if its files are undamaged and this release would write its configs."""
+        folders = [folder for folder in folders_of(self.repository, self.name) if is_described(folder / VERSION)]
+        if not folders:
+            return None
+        try:
+            stored, *copies = [read_description(folder / VERSION) for folder in folders]
+        except Failure:
+            return None
+        if any(copy != stored for copy in copies) or not self.has_same_source(stored, folders[0] / VERSION):
+            return None
+        if isinstance(stored, Manifest):
+            folders = [self.repository / role.model_name(self.name) for role in roles_of(stored)]
+            if stored.configs != configs_digest(stored):
+                return None
+        return stored if all(map(ownership.is_complete, folders)) else None
+
     def require_allowed(self) -> None:
-        """For before the work starts. `replace` looks again, since the repository may change meanwhile."""
+        """Refuse before the work starts. `install` looks again, since the repository may change meanwhile."""
         require_writable(self.repository, "--repository")
         replacement.require_lockable(self.repository)
-        self._surveys()
+        self._replaceable()
 
-    def replace(self, write: Callable[[Path], None], report: Callable[[str], object]) -> None:
-        """`write` makes the model's new folders under the path that it is given."""
+    def install(self, files: Files, report: Report) -> None:
         backups = []
 
         def write_and_keep(staging: Path) -> None:
-            write(staging)
-            for folder in staging.iterdir():
-                ownership.write_record(folder)
-            if doubtful := [file for old in self._surveys() for file in self._keep(old, staging / old.folder.name)]:
+            _write(files, staging)
+            if doubtful := [file for old in self._replaceable() for file in self._keep(old, staging / old.folder.name)]:
                 backups.append(ownership.back_up(self.repository, self.name, doubtful))
 
         folders = folders_of(self.repository, self.name)
@@ -51,18 +79,19 @@ class Claim:
         if later := [found[-1] for found in map(versions, folders) if found and int(found[-1].name) > int(VERSION)]:
             report(f"Kept {_listed(later)}. Triton serves the highest version, and this build is version {VERSION}")
 
-    def _surveys(self) -> list[Survey]:
-        surveys = list(map(ownership.survey, folders_of(self.repository, self.name)))
+    def _replaceable(self) -> list[Inventory]:
+        """What each of the model's folders holds now. It is an error if they may not be replaced."""
+        folders = list(map(ownership.take_inventory, folders_of(self.repository, self.name)))
         if self.overwrite:
-            return surveys
-        if foreign := next((old.folder for old in surveys if old.is_foreign), None):
+            return folders
+        if foreign := next((old.folder for old in folders if old.is_foreign), None):
             raise BadInput(f"{foreign} exists and matchserve did not build it; choose another --name, or {OVERWRITE}")
         self._require_same_source()
-        if edited := [old.folder / file for old in surveys for file in sorted(old.edited)]:
+        if edited := [old.folder / file for old in folders for file in sorted(old.edited)]:
             raise BadInput(
                 f"this would undo the changes made to {_listed(edited)}; choose another --name, or {OVERWRITE}"
             )
-        return surveys
+        return folders
 
     def _require_same_source(self) -> None:
         for model in folders_of(self.repository, self.name):
@@ -78,7 +107,7 @@ class Claim:
                 "choose another --name, or add --overwrite to replace it"
             )
 
-    def _keep(self, old: Survey, new: Path) -> list[Path]:
+    def _keep(self, old: Inventory, new: Path) -> list[Path]:
         """Move the user's files across, and return those that give way and so need a backup."""
         if old.is_foreign:
             return [old.folder / file for file in old.edited] if old.folder.is_dir() else [old.folder]
@@ -99,25 +128,18 @@ def is_taken(repository: Path, name: str) -> bool:
     return any(map(os.path.lexists, folders_of(repository, name)))
 
 
-def claim_for(manifest: Manifest, repository: Path, overwrite: bool) -> Claim:
-    return Claim(repository, manifest.name, partial(_has_same_source, manifest), overwrite)
-
-
-def _has_same_source(new: Manifest, old: Manifest | Conversion, _folder: Path) -> bool:
-    """A file is the same source if it has only moved, or only been trained or exported again."""
-    if not isinstance(old, Manifest) or old.preset != new.preset:
-        return False
-    return all(
-        old.sources[role] == new.sources.get(role) or _place(old, role) == _place(new, role)
-        for role in ("extractor", "matcher")
-        if role in old.sources
-    )
-
-
-def _place(manifest: Manifest, role: str) -> str | None:
-    flags = dict(argument.partition("=")[::2] for argument in manifest.arguments)
-    place = flags.get(f"--{role}", manifest.weights)
-    return place and os.path.realpath(place)
+def _write(files: Files, staging: Path) -> None:
+    """Triton models that run the same network share its file. Those that users may edit are never shared."""
+    written: dict[bytes, Path] = {}
+    for path, content in files.items():
+        (staging / path).parent.mkdir(parents=True, exist_ok=True)
+        if content in written and Path(*path.parts[1:]).as_posix() not in ownership.EDITABLE:
+            ownership.link_or_copy(written[content], staging / path)
+        else:
+            (staging / path).write_bytes(content)
+            written[content] = staging / path
+    for folder in staging.iterdir():
+        ownership.write_record(folder)
 
 
 def _listed(paths: Iterable[Path]) -> str:

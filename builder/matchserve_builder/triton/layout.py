@@ -1,19 +1,21 @@
-"""Writes a model's Triton folders, and moves them into a repository all together or not at all."""
+"""What a model may be called, and which files go in the folder of each of its Triton models."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
-from matchserve_builder.triton import ownership
-from matchserve_builder.triton.configs import config_text, networks_of, runs_python
-from matchserve_builder.triton.installer import claim_for
-from matchserve_runtime.checks import agreement
-from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.store import replacement
-from matchserve_runtime.store.manifest import FILE_NAME, ONNX_RUNTIME, Manifest, read_intact
-from matchserve_runtime.store.repository import CONFIG, RESERVED_SUFFIXES, VERSION, Role, roles_of
+from matchserve_builder.triton.configs import config_text, converted_config, networks_of, runs_python
+from matchserve_runtime.checks import agreement, samples
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store import conversion, manifest
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, PYTHON_BACKEND, Manifest
+from matchserve_runtime.store.repository import CONFIG, RESERVED_SUFFIXES, VERSION, roles_of
+from matchserve_runtime.store.stored import Description
 
-MODEL_PY = 'from matchserve_server.triton_model import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
+# Contents by path within a repository.
+Files = dict[Path, bytes]
+
+MODEL_PY = b'from matchserve_server.triton_model import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
 
 
 def name_from(file: Path) -> str:
@@ -22,70 +24,46 @@ def name_from(file: Path) -> str:
     return "-".join(name.rsplit("_", 1)) if name.endswith(RESERVED_SUFFIXES) else name
 
 
-def require_usable_name(repository: Path, name: str) -> None:
+def require_usable_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
         raise BadInput(f"{name!r} cannot name a model; use up to 100 letters, digits, dots, dashes and underscores")
     if name.endswith(RESERVED_SUFFIXES):
         raise BadInput(
             f"{name!r} ends like the parts of a model ({', '.join(RESERVED_SUFFIXES)}); choose another --name"
         )
-    replacement.recover(repository)
 
 
-def _written_folder(repository: Path, name: str, role: Role) -> Path:
-    return repository / role.model_name(name) / VERSION
+def public_names(built: Description) -> str:
+    """The Triton models that users call, as a phrase."""
+    if isinstance(built, Conversion):
+        return built.name
+    features = f"{built.name}_features"
+    return f"{built.name}, {built.name}_extract and {features}" if built.detector else features
 
 
-def _binary_files(manifest: Manifest, role: Role) -> list[str]:
-    networks = [manifest.networks[network] for network in networks_of(manifest, role)]
-    files = [file for network in networks for file in network.files]
-    return [*files, agreement.FILE_NAME] if files and manifest.engine != ONNX_RUNTIME else files
+def matching_files(built: Manifest, contents: dict[str, bytes]) -> Files:
+    """Each folder is complete in itself. `contents` holds the networks' files and the reference, by name."""
+    files = {}
+    for role in roles_of(built):
+        folder = Path(role.model_name(built.name), VERSION)
+        files[folder.parent / CONFIG] = config_text(built, role).encode()
+        files[folder / manifest.FILE_NAME] = built.to_json().encode()
+        if runs_python(built, role):
+            files[folder / "model.py"] = MODEL_PY
+        names = [name for network in networks_of(built, role) for name in built.networks[network].files]
+        if names and built.engine != ONNX_RUNTIME:
+            names.append(agreement.FILE_NAME)
+        files |= {folder / name: contents[name] for name in names}
+    return files
 
 
-def _text_files(manifest: Manifest, role: Role) -> dict[str, str]:
-    return {FILE_NAME: manifest.to_json()} | ({"model.py": MODEL_PY} if runs_python(manifest, role) else {})
-
-
-def installed_manifest(repository: Path, name: str) -> Manifest | None:
-    """The manifest of a model whose files are all there and undamaged. Configs may have been edited."""
-    try:
-        manifest = Manifest.read(_written_folder(repository, name, Role.MATCHER))
-        for role in roles_of(manifest):
-            folder = _written_folder(repository, name, role)
-            files = [folder.parent / CONFIG, folder.parent / ownership.RECORD]
-            files += [folder / file for file in _text_files(manifest, role)]
-            if not all(file.is_file() for file in files) or Manifest.read(folder) != manifest:
-                return None
-            for network in networks_of(manifest, role):
-                for file, sha256 in manifest.networks[network].files.items():
-                    read_intact(folder / file, sha256, manifest.rebuild_command)
-            if agreement.FILE_NAME in _binary_files(manifest, role):
-                agreement.Reference.read(manifest, folder)
-    except Failure:
-        return None
-    return manifest
-
-
-def install(
-    manifest: Manifest,
-    built: Path,
-    repository: Path,
-    *,
-    overwrite: bool = False,
-    report: Callable[[str], object] = lambda _: None,
-) -> None:
-    """Replace the model with one made of the networks in `built`. Each folder is complete in itself."""
-    claim_for(manifest, repository, overwrite).replace(lambda staging: _write_folders(manifest, built, staging), report)
-
-
-def _write_folders(manifest: Manifest, built: Path, repository: Path) -> None:
-    written: dict[str, Path] = {}
-    for role in roles_of(manifest):
-        folder = _written_folder(repository, manifest.name, role)
-        folder.mkdir(parents=True)
-        (folder.parent / CONFIG).write_text(config_text(manifest, role), encoding="utf-8")
-        for file, text in _text_files(manifest, role).items():
-            (folder / file).write_text(text, encoding="utf-8")
-        for file in _binary_files(manifest, role):
-            ownership.link_or_copy(written.get(file, built / file), folder / file)
-            written[file] = folder / file
+def converted_files(built: Conversion, contents: dict[str, bytes], stored: list[samples.Sample]) -> Files:
+    """`contents` holds the program's files by name, and `stored` the samples for the check at each load."""
+    folder = Path(built.name, VERSION)
+    config = converted_config(built, stored[0].inputs if stored else None)
+    files = {folder.parent / name: content for name, content in config.items()}
+    files[folder / conversion.FILE_NAME] = built.to_json().encode()
+    files[folder / samples.FILE_NAME] = samples.to_bytes(stored, built)
+    if built.backend == PYTHON_BACKEND:
+        files[folder / "model.py"] = MODEL_PY
+    return files | {folder / name: content for name, content in contents.items()}

@@ -17,34 +17,35 @@ from matchserve_runtime.store import conversion, manifest
 from matchserve_runtime.store.repository import CONFIG, ROLE_PARAMETER, VERSION, is_described, versions
 from matchserve_runtime.store.stored import read_description
 
-# In the format of `sha256sum`.
+# This lists the files that a build wrote, in the format of `sha256sum`.
 RECORD = "matchserve.sha256"
 ADAPTER, WARM_UP = f"{VERSION}/model.py", "warmup"
 BYTECODE = f"{VERSION}/__pycache__"
 DESCRIPTIONS = (f"{VERSION}/{manifest.FILE_NAME}", f"{VERSION}/{conversion.FILE_NAME}")
+EDITABLE = (CONFIG, ADAPTER, *DESCRIPTIONS)
 
 
 @dataclass
-class Survey:
-    """The files of one folder, by their paths within it."""
+class Inventory:
+    """The files of one Triton model, by their paths within its folder."""
 
     folder: Path
     # Whether we never wrote to this folder.
     is_foreign: bool = False
-    # As we wrote them.
+    # These are as we wrote them.
     intact: set[str] = field(default_factory=set)
-    # Changed in a way that a server would honour.
+    # These were changed in a way that a server would honour.
     edited: set[str] = field(default_factory=set)
-    # Ours by name alone: they are damaged, or were written before there were digests.
+    # Only their names say that these are ours: they are damaged, or were written before there were digests.
     unproved: set[str] = field(default_factory=set)
     added: set[str] = field(default_factory=set)
 
 
-def survey(folder: Path) -> Survey:
-    found, recorded = Survey(folder), _read_record(folder)
+def take_inventory(folder: Path) -> Inventory:
+    found, recorded = Inventory(folder), _read_record(folder)
     files = _files(folder)
     if recorded is None and not _is_ours(folder):
-        return Survey(folder, is_foreign=os.path.lexists(folder), edited=files)
+        return Inventory(folder, is_foreign=os.path.lexists(folder), edited=files)
     if recorded is None:
         found.unproved = files & _named_files(folder)
     else:
@@ -61,12 +62,21 @@ def survey(folder: Path) -> Survey:
     return found
 
 
+def is_complete(folder: Path) -> bool:
+    """Whether every file that a build wrote is still there, and undamaged unless it is one that users may edit."""
+    recorded = _read_record(folder) or {}
+    return bool(recorded) and all(
+        (folder / file).is_file() and (file in EDITABLE or digest((folder / file).read_bytes()) == sha256)
+        for file, sha256 in recorded.items()
+    )
+
+
 def write_record(folder: Path) -> None:
     lines = [f"{digest((folder / file).read_bytes())}  {file}\n" for file in sorted(_files(folder))]
     (folder / RECORD).write_text("".join(lines), encoding="utf-8")
 
 
-def carry_over(old: Survey, new: Path) -> None:
+def carry_over(old: Inventory, new: Path) -> None:
     """Put what was added to the old folder, empty folders too, into the one that replaces it."""
     if not (added := old.added | _added_folders(old.folder)) or old.is_foreign:
         return
@@ -93,7 +103,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def back_up(repository: Path, name: str, files: Iterable[Path]) -> Path:
-    """An archive, because Triton would take a folder for a model. Only its owner can read it."""
+    """Put the files in an archive that only its owner can read. Triton would take a folder for a model."""
     descriptor, path = tempfile.mkstemp(".tar", f"{name}.backup-{time.strftime('%Y%m%d')}-", repository)
     try:
         with os.fdopen(descriptor, "wb") as stream:
@@ -109,7 +119,7 @@ def back_up(repository: Path, name: str, files: Iterable[Path]) -> Path:
 
 
 def _entries(folder: Path) -> dict[str, Path]:
-    """Links are not followed."""
+    """Every file and folder by its path within `folder`, without following links."""
     paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
     entries = {path.relative_to(folder).as_posix(): path for path in paths}
     return {name: path for name, path in entries.items() if name != RECORD and not name.startswith(BYTECODE)}
@@ -156,4 +166,4 @@ def _named_files(folder: Path) -> set[str]:
         stems = "extractor", "matcher", "model"
         stored = [path.name for stem in stems for path in folder.glob(f"{VERSION}/{stem}.*") if path.suffix in suffixes]
     warm_up = (f"{WARM_UP}/{path.name}" for path in folder.glob(f"{WARM_UP}/input[0-9]*"))
-    return {CONFIG, ADAPTER, *DESCRIPTIONS, *warm_up, *(f"{VERSION}/{file}" for file in (*stored, samples.FILE_NAME))}
+    return {*EDITABLE, *warm_up, *(f"{VERSION}/{file}" for file in (*stored, samples.FILE_NAME))}

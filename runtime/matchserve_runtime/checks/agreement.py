@@ -4,6 +4,7 @@ The builder runs this before it installs a model. The server runs it again whene
 how a plan built on a machine with no GPU gets checked.
 """
 
+import io
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,13 +41,14 @@ class Reference:
     matches: list[Array]
     confidences: list[Array]
 
-    def save(self, folder: Path) -> None:
+    def to_bytes(self) -> bytes:
         arrays: Tensors = {}
         for index, features in enumerate(self.features):
             arrays[f"image{index}"], arrays[f"matches{index}"] = self.images[index], self.matches[index]
             arrays[f"keypoints{index}"], arrays[f"scores{index}"] = features.keypoints, features.scores
             arrays[f"descriptors{index}"], arrays[f"confidences{index}"] = features.descriptors, self.confidences[index]
-        np.savez(folder / FILE_NAME, **arrays)  # type: ignore[arg-type, unused-ignore]
+        np.savez(stream := io.BytesIO(), **arrays)  # type: ignore[arg-type, unused-ignore]
+        return stream.getvalue()
 
     @classmethod
     def read(cls, manifest: Manifest, folder: Path) -> "Reference":

@@ -1,5 +1,6 @@
 """Inputs with the outputs that the original model gave, and how far a converted model's are from those."""
 
+import io
 import math
 import zipfile
 from collections.abc import Callable, Sequence
@@ -58,14 +59,15 @@ def errors_on(sample: Sample, run: Callable[[Tensors], Tensors], *, by_channel: 
     return {name: error_of(found[name], expected, by_channel=by_channel) for name, expected in sample.outputs.items()}
 
 
-def save_samples(samples: Sequence[Sample], conversion: Conversion, folder: Path) -> None:
+def to_bytes(samples: Sequence[Sample], conversion: Conversion) -> bytes:
     """Arrays are stored by position, since a tensor's name can be anything."""
     program = conversion.program
     arrays = []
     for sample in samples:
         arrays += [sample.inputs[spec.name] for spec in program.inputs]
         arrays += [sample.outputs[spec.name] for spec in program.outputs]
-    np.savez(folder / FILE_NAME, *arrays)
+    np.savez(stream := io.BytesIO(), *arrays)
+    return stream.getvalue()
 
 
 def read_samples(conversion: Conversion, folder: Path) -> list[Sample]:

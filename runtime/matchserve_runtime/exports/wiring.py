@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass
 
+import msgspec
+
 from matchserve_runtime.store.program import Program
 
 # The detectors of models whose extractor is the user's own, taking grey or RGB.
@@ -36,7 +38,7 @@ class Wiring:
 
     @property
     def summary(self) -> str:
-        """As `--tensor` would say it."""
+        """The roles, as `--tensor` would give them."""
         return "read as " + " ".join(f"{name}={role}" for name, role in self.roles.items())
 
 
@@ -47,4 +49,4 @@ def to_json(program: Program, wiring: Wiring) -> bytes:
 
 def from_json(content: bytes) -> tuple[Program, Wiring]:
     fields = json.loads(content)
-    return Program.from_fields(fields["program"]), Wiring(**fields["wiring"])
+    return msgspec.convert(fields["program"], Program), msgspec.convert(fields["wiring"], Wiring)

@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from matchserve_runtime.store.field_types import checked
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, StoredModel, reading
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, StoredModel, read_json
 from matchserve_runtime.store.program import Program
 
 FORMAT_VERSION = 3
@@ -45,6 +44,4 @@ class Conversion(StoredModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Conversion":
-        with reading(folder / FILE_NAME, FORMAT_VERSION, "convert") as fields:
-            fields["program"] = Program.from_fields(fields["program"])
-            return checked(cls(**fields))
+        return read_json(cls, folder / FILE_NAME, FORMAT_VERSION, "convert")

@@ -1,22 +1,24 @@
 """The one description of a built model. Triton's configs are generated from it, and each step reads it at load."""
 
-import contextlib
 import json
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from matchserve_runtime.errors import Failure
+import msgspec
+
+from matchserve_runtime.errors import Failure, remedy_command
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import Settings
-from matchserve_runtime.store.field_types import checked
+
+Record = TypeVar("Record")
 
 # Every earlier version is still read, so a field added since version 1 needs a default.
 FORMAT_VERSION = 3
 FILE_NAME = "manifest.json"
-# Of the code that runs a model. Raise it whenever the same model, images and settings give other results than before.
+# Raise this whenever the same model, images and settings give other results than before.
 PIPELINE_VERSION = 2
 
 ONNX_RUNTIME = "onnxruntime"
@@ -70,7 +72,7 @@ class StoredNetwork:
 
     @property
     def files(self) -> dict[str, str]:
-        """The SHA-256 of each."""
+        """The SHA-256 of each of the network's files, by name."""
         return {self.file: self.sha256, **self.parts} | (
             {self.kernels.file: self.kernels.sha256} if self.kernels else {}
         )
@@ -102,7 +104,7 @@ class StoredModel:
             flags += ["--precision", precision]
         if engine == self.engine and self.backend != PYTHON_BACKEND:
             flags += ["--backend", self.backend]
-        return shlex.join(["matchserve", *self.command, *flags])
+        return remedy_command(shlex.join([*self.command, *flags]))
 
     @property
     def computed_by(self) -> str:
@@ -160,7 +162,7 @@ class Manifest(StoredModel):
 
     @property
     def descriptor_type(self) -> str:
-        """As the matcher takes them."""
+        """The NumPy type in which the matcher takes descriptors."""
         return next(spec.dtype for spec in self.networks["matcher"].inputs if spec.name == "descriptors")
 
     @property
@@ -182,17 +184,11 @@ class Manifest(StoredModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        with reading(folder / FILE_NAME, FORMAT_VERSION, "build") as fields:
-            # Version 2 recorded a choice of instance counts, which its configs hold.
-            fields.pop("low_memory", None)
-            fields["defaults"] = Settings(**fields["defaults"] | {"resize": tuple(fields["defaults"]["resize"])})
-            fields["networks"] = {role: _network(network) for role, network in fields["networks"].items()}
-            return checked(cls(**fields))
+        return read_json(cls, folder / FILE_NAME, FORMAT_VERSION, "build")
 
 
-@contextlib.contextmanager
-def reading(path: Path, latest_version: int, command: str) -> Iterator[dict[str, Any]]:
-    """The fields of a description. Whatever the block finds wrong with them is blamed on the file."""
+def read_json(kind: type[Record], path: Path, latest_version: int, command: str) -> Record:
+    """Read a description of any version up to `latest_version`. `command` is the one that would write it again."""
     try:
         fields = json.loads(path.read_bytes())
         version = fields.pop("format_version")
@@ -200,8 +196,17 @@ def reading(path: Path, latest_version: int, command: str) -> Iterator[dict[str,
             raise ValueError(f"{version!r} is not a format version")
         if version > latest_version:
             raise Failure(f"{path} has format version {version}, from a later matchserve; upgrade matchserve")
-        yield fields
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # A field that is no longer used, such as version 2's `low_memory`, is ignored.
+        return msgspec.convert(fields, kind)
+    except (
+        msgspec.ValidationError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise Failure(f"cannot read {path} ({error}); rebuild the model with `matchserve {command}`") from error
 
 
@@ -209,12 +214,3 @@ def read_intact(path: Path, sha256: str, rebuild_command: str) -> bytes:
     if not path.is_file() or digest(content := path.read_bytes()) != sha256:
         raise Failure(f"{path} is missing or damaged; rebuild it with `{rebuild_command}`")
     return content
-
-
-def _network(fields: dict[str, Any]) -> StoredNetwork:
-    kernels = fields.pop("kernels", None)
-    return StoredNetwork(**_with_specs(fields), kernels=None if kernels is None else Kernels(**_with_specs(kernels)))
-
-
-def _with_specs(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {side: [TensorSpec(**spec) for spec in fields[side]] for side in ("inputs", "outputs")}

@@ -1,6 +1,5 @@
 """How a user's own ONNX model is stored: stages that run in order, each a graph, a plan or a scatter kernel."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +32,7 @@ class Program:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     shapes: dict[str, Range]
-    # For inputs whose values decide a shape in a plan.
+    # The ranges of the inputs whose values decide a shape in a plan.
     values: dict[str, Range]
     stages: list[Stage]
     # Tensors that count indices out of range, and the node whose indices each one watches.
@@ -44,11 +43,6 @@ class Program:
     def files(self) -> dict[str, str]:
         return {stage.file: stage.sha256 for stage in self.stages if stage.file}
 
-    @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> "Program":
-        specs = {side: [TensorSpec(**spec) for spec in fields[side]] for side in ("inputs", "outputs")}
-        return cls(**{**fields, **specs, "stages": [Stage(**stage) for stage in fields["stages"]]})
-
     def require_in_profile(self, inputs: "Tensors") -> None:
         for name, limits in self.shapes.items():
             _require_within(name, "shape", list(inputs[name].shape), limits, "--shape")
@@ -56,8 +50,8 @@ class Program:
             _require_within(name, "value", inputs[name].ravel().tolist(), limits, "--values")
 
 
-def _require_within(name: str, what: str, given: list[int], limits: Range, flag: str) -> None:
+def _require_within(name: str, what: str, found: list[int], limits: Range, flag: str) -> None:
     low, _, high = limits
-    if len(given) != len(low) or not all(a <= b <= c for a, b, c in zip(low, given, high, strict=True)):
+    if len(found) != len(low) or not all(a <= b <= c for a, b, c in zip(low, found, high, strict=True)):
         allowed = f"{low}" if low == high else f"{low} to {high}"
-        raise BadInput(f"{name} has {what} {given}, and the model takes {allowed}; convert it with a wider {flag}")
+        raise BadInput(f"{name} has {what} {found}, and the model takes {allowed}; convert it with a wider {flag}")

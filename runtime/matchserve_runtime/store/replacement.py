@@ -49,9 +49,9 @@ def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Pa
 
 
 def require_lockable(repository: Path) -> None:
-    """Before slow work. The repository need not exist yet."""
+    """Refuse a file system that has no locks, before slow work. The repository need not exist yet."""
     nearest = next(place for place in (repository, *repository.absolute().parents) if place.exists())
-    # That a lock is held shows that there are locks.
+    # If another process holds the lock, then locks work here.
     with contextlib.suppress(BlockingIOError), _locked(nearest, fcntl.LOCK_EX | fcntl.LOCK_NB):
         pass
 
@@ -85,7 +85,7 @@ def _set_aside(repository: Path) -> list[Path]:
 
 
 def _undo_unfinished(repository: Path) -> None:
-    """This may be killed too, and begun again."""
+    """Put back the folders that a killed build set aside. It is safe to kill this too, and to run it again."""
     for kept in _set_aside(repository):
         place = repository / kept.name
         if os.path.lexists(place):
@@ -130,6 +130,6 @@ def _flush(*paths: Path) -> None:
             try:
                 os.fsync(descriptor)
             except OSError:
-                # Nor can all of them flush a folder.
+                # Some file systems cannot flush a folder.
                 if not path.is_dir():
                     raise

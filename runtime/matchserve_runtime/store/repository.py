@@ -36,7 +36,7 @@ RESERVED_SUFFIXES = tuple(role.model_name("") for role in Role if role is not Ro
 
 
 def build_name(model: str) -> str:
-    """Of the build that a Triton model is a part of."""
+    """The name of the build that a Triton model is a part of."""
     return next((model.removesuffix(suffix) for suffix in RESERVED_SUFFIXES if model.endswith(suffix)), model)
 
 
@@ -68,7 +68,7 @@ def version_folder(repository: Path, name: str, role: Role = Role.MATCH) -> Path
 
 
 def require_folder(repository: Path) -> None:
-    """A repository that does not exist yet is fine."""
+    """Refuse a path that is a file or a single model. A repository that does not exist yet is fine."""
     if repository.exists() and not repository.is_dir():
         raise BadInput(f"{repository} is a file; --repository takes a folder")
     if (repository / CONFIG).exists():

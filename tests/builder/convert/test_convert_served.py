@@ -167,7 +167,7 @@ def test_the_server_repeats_the_check_and_the_doctor_agrees(repository, tmp_path
     assert conversion.check.keys() == {"row", "total", "next"}
     stored = samples.read_samples(conversion, folder)
     stored[-1].outputs["row"] += 1
-    samples.save_samples(stored, conversion, folder)
+    (folder / samples.FILE_NAME).write_bytes(samples.to_bytes(stored, conversion))
     with pytest.raises(Failure, match=r"^row failed its check: row is off by"), running_server(tmp_path, only=["row"]):
         pass
     found = json.loads(matchserve("doctor", "--json", "--repository", tmp_path).stdout)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from matchserve_builder.exports import photos as sample
-from matchserve_builder.exports.build import build_own
+from matchserve_builder.exports.build import build_exports
 from matchserve_builder.exports.matchers import UsersMatcher
 from matchserve_builder.exports.source import Source
 from matchserve_runtime.errors import BadInput
@@ -76,7 +76,7 @@ def by_columns(*columns):
 
 
 def opened(folder, file, **options):
-    manifest = build_own(folder, matcher=file, engine="onnxruntime", **options)
+    manifest = build_exports(folder, matcher=file, engine="onnxruntime", **options)
     return Pipeline(open_model(manifest, version_folder(folder, manifest.name, Role.MATCHER), ["matcher"]))
 
 
@@ -204,7 +204,7 @@ def test_a_whole_superpoint_keeps_its_pixel_range_and_its_border(tmp_path, greys
 
     file = exports.export(tmp_path / "e.onnx", model, call, {"image": image}, SPARSE, 16, {"image": {2: "h", 3: "w"}})
     lines = []
-    manifest = build_own(tmp_path, extractor=file, engine="onnxruntime", report=lines.append)
+    manifest = build_exports(tmp_path, extractor=file, engine="onnxruntime", report=lines.append)
     assert f"from 0 to {scale}" in "".join(lines)
     assert f"SuperPoint, lifted into our graph (border {border}," in "".join(lines)
 
@@ -221,7 +221,7 @@ def test_a_whole_superpoint_keeps_its_pixel_range_and_its_border(tmp_path, greys
 def test_a_matcher_with_the_indoor_weights_builds_without_its_extractor(tmp_path):
     lines = []
     file = exports.superglue(tmp_path / "indoor.onnx", weights="indoor")
-    build_own(tmp_path, matcher=file, engine="onnxruntime", report=lines.append)
+    build_exports(tmp_path, matcher=file, engine="onnxruntime", report=lines.append)
     agreed, total = re.search(r"lifted .* agree on (\d+) of (\d+) matches", "".join(lines)).groups()
     assert int(agreed) == int(total) > 150
     assert "matches1=unused" in "".join(lines)
@@ -238,7 +238,7 @@ def test_the_threshold_within_a_matcher_is_the_default_and_the_lowest(tmp_path, 
 
     outputs = ["matches0"] if form == "no confidences" else ["matches0", "scores0"]
     file = export_matcher(tmp_path / "m.onnx", call, ["desc0", "desc1"], outputs)
-    defaults = build_own(tmp_path, matcher=file, engine="onnxruntime").defaults
+    defaults = build_exports(tmp_path, matcher=file, engine="onnxruntime").defaults
     assert defaults.match_threshold == 0.3
     assert defaults.overridden({"match_threshold": "0.3"}, MATCHING) == defaults
     with pytest.raises(BadInput, match=r"match_threshold is 0\.29, and this model's ONNX file applies 0\.3 itself"):
@@ -255,7 +255,7 @@ def test_so_is_the_threshold_within_an_extractor(tmp_path):
         tmp_path / "e.onnx", nothing, call, {"image": torch.rand(1, 3, 240, 320)}, [*SPARSE, "mean"], 17
     )
     lines = []
-    defaults = build_own(tmp_path, extractor=file, engine="onnxruntime", report=lines.append).defaults
+    defaults = build_exports(tmp_path, extractor=file, engine="onnxruntime", report=lines.append).defaults
     assert "mean=unused" in "".join(lines)
     with pytest.raises(BadInput, match=r"keypoint_threshold is 0\.01, and this model's ONNX file applies 0\.03"):
         defaults.overridden({"keypoint_threshold": 0.01}, EXTRACTION)
@@ -273,7 +273,7 @@ def export_xfeat(path, xfeat, call, outputs):
 
 def test_xfeats_reliability_map_is_used(tmp_path, xfeat, data):
     file = export_xfeat(tmp_path / "e.onnx", xfeat, lambda net, image: net(image), ["feats", "keypoints", "heatmap"])
-    manifest = build_own(tmp_path, extractor=file, engine="onnxruntime")
+    manifest = build_exports(tmp_path, extractor=file, engine="onnxruntime")
     images = [np.asarray(Image.open(data / f"graffiti/graf{number}.png")) for number in (1, 3)]
     extractor = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector
     first, second = extractor.extract([(image, manifest.defaults) for image in images])
@@ -292,7 +292,7 @@ def test_a_map_of_unknown_meaning_is_asked_about(tmp_path, xfeat):
 
     file = export_xfeat(tmp_path / "e.onnx", xfeat, call, ["feats", "keypoints", "other"])
     with pytest.raises(BadInput, match=r"gives a map, other, .* `--tensor other=ROLE`.* reliability_map.* unused"):
-        build_own(tmp_path, extractor=file, engine="onnxruntime")
+        build_exports(tmp_path, extractor=file, engine="onnxruntime")
 
 
 @pytest.mark.parametrize("outputs", [["keypoints", "matches", "mscores"], ["a", "b", "c"]])
@@ -310,7 +310,7 @@ def test_a_whole_pipeline_is_not_taken_for_its_extractor(tmp_path, outputs):
     model, images = authors.module("superpoint").SuperPoint({"device": "cpu"}), {"images": torch.rand(2, 1, 32, 32)}
     file = exports.export(tmp_path / "p.onnx", model, call, images, outputs, 17, {"images": {0: "n", 2: "h", 3: "w"}})
     with pytest.raises(BadInput, match=r"holds a matcher too, which would be left out; .*`matchserve convert`"):
-        build_own(tmp_path / "models", extractor=file, engine="onnxruntime")
+        build_exports(tmp_path / "models", extractor=file, engine="onnxruntime")
     assert not (tmp_path / "models").exists()
 
 
@@ -354,13 +354,13 @@ def export_corners(path, dynamic=True, traced_size=None):
 
 def test_a_baked_in_size_is_found_by_running_at_two(tmp_path):
     with pytest.raises(BadInput, match=r"size that it was traced at baked in.* because it is not SuperPoint"):
-        build_own(tmp_path / "models", extractor=export_corners(tmp_path / "e.onnx", traced_size=(320, 240)))
+        build_exports(tmp_path / "models", extractor=export_corners(tmp_path / "e.onnx", traced_size=(320, 240)))
     assert not (tmp_path / "models").exists()
 
 
 def test_an_extractor_of_one_size_gets_resized_images(tmp_path):
     lines = []
-    manifest = build_own(
+    manifest = build_exports(
         tmp_path, extractor=export_corners(tmp_path / "e.onnx", False), engine="onnxruntime", report=lines.append
     )
     assert "it takes only 320x240, so images are resized" in "".join(lines)
@@ -386,17 +386,19 @@ def test_match_takes_both_files_in_one_step(tmp_path, photos):
     assert np.count_nonzero(abs(keypoints0[:, 1] - keypoints1[matches, 1])[matches >= 0] <= 1) > 100
 
     before, lines = snapshot(repository := tmp_path / "model_repository"), []
-    build_own(repository, extractor=tmp_path / "corners.onnx", matcher=tmp_path / "nearest.onnx", report=lines.append)
+    build_exports(
+        repository, extractor=tmp_path / "corners.onnx", matcher=tmp_path / "nearest.onnx", report=lines.append
+    )
     assert "nearest in" in lines[-1]
     # As `match` asks for it: the model stays, whatever options it was built with and whatever has become of its files.
     files = {"extractor": tmp_path / "corners.onnx", "matcher": tmp_path / "nearest.onnx", "replace": False}
-    assert build_own(repository, precision="fp16", **files).precision == "fp32"
+    assert build_exports(repository, precision="fp16", **files).precision == "fp32"
     export_corners(tmp_path / "corners.onnx", dynamic=False)
     with pytest.raises(BadInput, match=r"matching replaces no model; .* `matchserve build --extractor=.* --overwrite`"):
-        build_own(repository, **files)
+        build_exports(repository, **files)
     assert snapshot(repository) == before
     with pytest.raises(BadInput, match="given as the extractor, does not take one image"):
-        build_own(repository, extractor=tmp_path / "nearest.onnx")
+        build_exports(repository, extractor=tmp_path / "nearest.onnx")
     with pytest.raises(BadInput, match=r"gives descriptors of width 243, and .* takes 128"):
         other = export_matcher(tmp_path / "m.onnx", by_rows, ["desc0", "desc1"], ["m0", "s0"])
-        build_own(repository, extractor=tmp_path / "corners.onnx", matcher=other)
+        build_exports(repository, extractor=tmp_path / "corners.onnx", matcher=other)

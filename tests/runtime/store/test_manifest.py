@@ -18,7 +18,8 @@ from support.running import FIXTURES
 
 MODULES = {Manifest: manifest, Conversion: conversion}
 TEXT = st.text('a1 "\\\n/é😀', min_size=1, max_size=5)
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT
+# A whole number in a field for floats is read as a float, which holds these exactly.
+SCALARS = st.none() | st.booleans() | st.integers(-(2**53), 2**53) | st.floats(allow_nan=False) | TEXT
 JSON = st.recursive(
     SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXT, inner, min_size=1, max_size=2)
 )

@@ -11,7 +11,6 @@ import pytest
 
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
-from matchserve_builder.triton import layout
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store.replacement import recover, replace_folders, whole_models
 from support import faults, graphs
@@ -73,12 +72,11 @@ def test_a_disk_that_fills_at_any_point(old, tmp_path):
 
 def test_a_real_write_that_fails_leaves_the_repository_as_it_was(sift_repository):
     before, limits = snapshot(sift_repository), resource.getrlimit(resource.RLIMIT_FSIZE)
-    manifest = layout.installed_manifest(sift_repository, "sift")
     # Room for the first folders' configs, and not for an ensemble's.
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
-            layout.install(manifest, sift_repository / "sift/1", sift_repository)
+            build("sift", sift_repository, engine="onnxruntime", force=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert snapshot(sift_repository) == before
@@ -88,10 +86,10 @@ def test_a_real_write_that_fails_leaves_the_repository_as_it_was(sift_repository
 def test_the_next_command_undoes_a_killed_build(sift_repository):
     before = snapshot(sift_repository)
     dies_half_way = (
-        "import os, sys, pathlib; from matchserve_builder.triton import layout; folder = pathlib.Path(sys.argv[1]);"
+        "import os, sys, pathlib; from matchserve_builder.build import build; folder = pathlib.Path(sys.argv[1]);"
         "sys.addaudithook(lambda event, at: event == 'os.rename' and 'new/sift_pad' in at[0] "
         "and os.kill(os.getpid(), 9));"
-        "layout.install(layout.installed_manifest(folder, 'sift'), folder / 'sift~direct/1', folder)"
+        "build('sift', folder, engine='onnxruntime', force=True)"
     )
     assert subprocess.run([sys.executable, "-c", dies_half_way, sift_repository]).returncode == -9
     assert not (sift_repository / "sift_pad").exists()
