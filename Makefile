@@ -45,6 +45,7 @@ test-gpu: $(call installed,dev)
 lint: $(call installed,dev)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(if $(VENV),$(VENV)/bin/)lint-imports --no-cache
 	$(RUN) -m mypy
 
 # The last two would take hours on a CPU, or cannot run there.

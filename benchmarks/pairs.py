@@ -21,9 +21,9 @@ import numpy as np
 from PIL import Image
 
 from matchserve import Client
+from matchserve_bench.perf_analyzer import find_perf_analyzer
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
-from matchserve_cli.load.executable import find_perf_analyzer
 from matchserve_cli.serving import ROLES_FOR_SETS
 from matchserve_server.launch.server import running_server
 

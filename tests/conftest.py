@@ -8,9 +8,9 @@ import pytest
 from hypothesis import settings
 
 from matchserve import Client
+from matchserve_bench.perf_analyzer import OLD_WHEEL
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
-from matchserve_cli.load.executable import OLD_WHEEL
 from matchserve_server.launch.server import running_server
 from support import authors, scene
 from support.plain import PublicClient

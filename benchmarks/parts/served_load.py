@@ -10,11 +10,10 @@ import numpy as np
 
 from cases import MAIN
 from matchserve import Client, Matches
-from matchserve_cli.load import workloads
-from matchserve_cli.load.analyzer import Row, Run
-from matchserve_cli.load.executable import find_perf_analyzer
-from matchserve_cli.load.shared_memory import SharedMemory
-from matchserve_cli.load.workloads import Workload
+from matchserve_bench import workloads
+from matchserve_bench.perf_analyzer import find_perf_analyzer
+from matchserve_bench.trial import Row, Trial
+from matchserve_bench.workloads import Workload
 from part import Part
 from results import Measure
 
@@ -27,7 +26,7 @@ MIXED_REQUESTS, FEWEST_KEYPOINTS = 13, 100
 SHARE_OF_PEAK = 0.7
 
 
-class PoissonRun(Run):
+class PoissonTrial(Trial):
     """Requests arrive at random, `rate` a second, whether or not the earlier ones have been answered."""
 
     def load_options(self) -> list[str]:
@@ -66,7 +65,7 @@ class Load:
         concurrencies = self._part.concurrencies
         if peak := self._best(Measure.IMAGE_LOAD, self._images, False, concurrencies):
             with self._part.attempt(Measure.ARRIVALS):
-                self._run(PoissonRun, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
+                self._run(PoissonTrial, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
         # Only through shared memory: else perf_analyzer spends longer on its copies of the inputs than on sending them.
         peak = self._best(Measure.FEATURE_LOAD, self._features, True, concurrencies)
         best = [peak.concurrency if peak else concurrencies[0]]
@@ -76,22 +75,19 @@ class Load:
         rows = []
         for concurrency in concurrencies:
             with self._part.attempt(measure):
-                rows.append(self._run(Run, measure, workload, shared, concurrency, 1 / workload.seconds))
+                rows.append(self._run(Trial, measure, workload, shared, concurrency, 1 / workload.seconds))
         return max(rows, key=lambda row: row.throughput, default=None)
 
     def _run(
-        self, kind: type[Run], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
+        self, kind: type[Trial], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
     ) -> Row:
         timeout = GPU_REQUEST_TIMEOUT if self._part.on_gpu else CPU_REQUEST_TIMEOUT
-        seconds = SECONDS if kind is Run else POISSON_SECONDS
+        seconds = SECONDS if kind is Trial else POISSON_SECONDS
         with contextlib.ExitStack() as stack:
             file = workload.write_input_file(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            if shared:
-                server = stack.enter_context(contextlib.closing(SharedMemory(self._url, timeout)))
-                stack.enter_context(server.reserved(workload.triton_model))
             run = kind(self._executable, self._url, workload, file, shared, concurrency, seconds, rate)
             row = run.measure(timeout)
-        load = f"{concurrency} in flight" if kind is Run else f"Poisson, {row.requests} requests"
+        load = f"{concurrency} in flight" if kind is Trial else f"Poisson, {row.requests} requests"
         self._part.report(
             measure,
             None if workload.further else ends(workload.matches),

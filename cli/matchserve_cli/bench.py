@@ -3,29 +3,27 @@
 import argparse
 import contextlib
 import json
-import math
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from matchserve_cli import serving
-from matchserve_cli.common import say, user_path
+from matchserve_cli.common import add_output_options, require_usable_outputs, say, user_path
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import require_writable
 from matchserve_runtime.store.repository import Role
 
 if TYPE_CHECKING:
-    from matchserve_cli.load.shared_memory import SharedMemory
-    from matchserve_cli.load.sweep import Sweep
+    from matchserve_bench import Benchmark
 
 ROLES = {"images": [Role.MATCH], "features": [Role.EXTRACT, Role.FEATURES, Role.PAD, Role.MATCHER, Role.UNPAD]}
 SHARED_MEMORY = {"off": [False], "on": [True], "both": [False, True]}
-# One request already keeps a CPU busy.
-CPU_CONCURRENCIES, GPU_CONCURRENCIES = (1, 2, 4), (1, 2, 4, 8, 16, 32, 64)
 # perf_analyzer starts a thread for each.
 MOST_CONCURRENCY = 1024
 FEWEST_SECONDS, MOST_SECONDS = 3, 3600
+HEADER = "input", "shared memory", "concurrency", "pairs/s", "p50 ms", "p90 ms", "p99 ms", "requests", "spread"
+LINE = "{:<8}  {:<13}  {:>11}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {:>6}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--shared-memory", choices=SHARED_MEMORY, help="default: both, if the server can use it")
     parser.add_argument("--seconds", type=_seconds, default=6, metavar="S", help="roughly, for each row (default: 6)")
-    parser.add_argument("--out", type=_file_path, metavar="F.json", help="save the rows, and what was measured")
-    parser.add_argument("--plot", type=_file_path, metavar="F.png", help="draw latency against throughput")
+    add_output_options(parser, "F.json", "the rows, and what was measured", "latency against throughput")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON instead of a table")
     parser.add_argument("--perf-analyzer", type=user_path, metavar="FILE", help="default: the first one that runs")
     parser.add_argument(
@@ -58,104 +55,70 @@ def _concurrencies(text: str) -> list[int]:
 
 
 def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= MOST_SECONDS:
-        raise argparse.ArgumentTypeError(f"got {text!r}; give a number above 0, up to {MOST_SECONDS}")
-    return max(seconds, FEWEST_SECONDS)
-
-
-def _file_path(text: str) -> Path:
-    if text.endswith("/") or user_path(text).is_dir():
-        raise argparse.ArgumentTypeError(f"{text} is a folder; give a file name")
-    return user_path(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= MOST_SECONDS:
+            return max(float(text), FEWEST_SECONDS)
+    raise argparse.ArgumentTypeError(f"got {text!r}; give a number above 0, up to {MOST_SECONDS}")
 
 
 def run(options: argparse.Namespace) -> None:
-    from matchserve import Client
-    from matchserve_cli.load import workloads
-    from matchserve_cli.load.executable import find_perf_analyzer
-    from matchserve_cli.load.shared_memory import SharedMemory
-    from matchserve_cli.load.sweep import Sweep
+    from matchserve.transport.addresses import DEFAULT_PORT
+    from matchserve_bench import Benchmark, find_perf_analyzer
 
     # Whatever can be found wrong without a server is found before one is started.
-    if "," in (options.url or ""):
-        raise BadInput(f"perf_analyzer loads one server, and --url is {options.url}; give one address")
-    settings = serving.checked_settings(options)
-    photos = _checked_photos(options.photos)
-    _check_outputs(options, photos)
-    executable = find_perf_analyzer(options.perf_analyzer)
+    settings, photos = serving.checked_settings(options), _checked_photos(options.photos)
+    _check_options(options, photos)
+    analyzer = find_perf_analyzer(options.perf_analyzer)
 
-    kinds = list(ROLES) if options.input == "both" else [options.input]
-    makers = {"images": workloads.of_images, "features": workloads.of_features}
-    roles = [role for kind in kinds for role in ROLES[kind]]
-    with (
-        serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model),
-        Client(url, timeout=options.timeout) as client,
-        contextlib.closing(SharedMemory(url, options.timeout)) as server,
-    ):
-        tried = [makers[kind](client, model, photos, settings) for kind in kinds]
-        on_cpu = tried[0].matches.computed_by.startswith("onnxruntime")
-        concurrencies = options.concurrency or (CPU_CONCURRENCIES if on_cpu else GPU_CONCURRENCIES)
-        modes = _modes(options.shared_memory, server, [workload.triton_model for workload in tried])
-        sweep = Sweep(executable, tried, modes, concurrencies, options.seconds)
-        if options.print_command:
-            _print_commands(options, sweep, server.url)
+    inputs = list(ROLES) if options.input == "both" else [options.input]
+    roles = [role for kind in inputs for role in ROLES[kind]]
+    with serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model):
+        benchmark = Benchmark(
+            url,
+            photos,
+            model,
+            inputs=inputs,
+            concurrencies=options.concurrency,
+            shared_memory=SHARED_MEMORY.get(options.shared_memory),
+            seconds=options.seconds,
+            timeout=options.timeout,
+            analyzer=analyzer,
+            **settings,
+        )
+        if not options.print_command:
+            _print_rows(options, benchmark)
             return
-        conditions = {"photos": list(map(str, photos)), "settings": settings, "perf_analyzer": executable.version}
-        _measure(options, sweep, server, conditions)
+    # A private server is gone by the time that the commands run.
+    later = None if options.url else f"localhost:{DEFAULT_PORT}"
+    if later:
+        say(f"These call {later}, so start `matchserve serve{' --shared-memory' * any(benchmark.shared_memory)}` first")
+    for trial in benchmark.trials(options.input_dir or Path(), later):
+        print(trial.for_a_shell())
 
 
-def _print_commands(options: argparse.Namespace, sweep: "Sweep", url: str) -> None:
-    from matchserve.transport.addresses import DEFAULT_PORT
+def _print_rows(options: argparse.Namespace, benchmark: "Benchmark") -> None:
+    from matchserve_bench.plot import plot_rows
 
-    if options.url is None:
-        url = f"localhost:{DEFAULT_PORT}"
-        say(f"These call {url}, so start `matchserve serve{' --shared-memory' * any(sweep.shared_memory)}` first")
-    for planned in sweep.runs(url, options.input_dir or Path()):
-        print(planned.for_a_shell())
-
-
-def _measure(
-    options: argparse.Namespace, sweep: "Sweep", server: "SharedMemory", conditions: Mapping[str, object]
-) -> None:
-    from matchserve_cli.load import report
-
-    def show(line: str) -> None:
-        # Each row is shown as it comes, so that a later failure does not lose it.
-        if options.json:
-            say(line)
-        else:
-            print(line, flush=True)
-
-    title, rows = report.title(sweep.workloads[0]), []
+    show: Callable[[str], None] = say if options.json else partial(print, flush=True)
+    matches, rows = benchmark.matches, []
+    counts = f"{len(matches)} matches between {len(matches.keypoints0)} and {len(matches.keypoints1)} keypoints"
+    title = f"{matches.model} ({matches.computed_by}): {counts}"
     show(title)
-    show(report.HEADER)
-    with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as scratch:
-        for row in sweep.measure(server, Path(scratch), options.timeout):
-            rows.append(row)
-            show(report.line(row))
+    show(LINE.format(*HEADER))
+    for row in benchmark.measure():
+        rows.append(row)
+        spread = (max(row.window_throughputs) - min(row.window_throughputs)) / row.throughput
+        figures = (f"{figure:.2f}" for figure in (row.throughput, row.p50_ms, row.p90_ms, row.p99_ms))
+        shared = "on" if row.shared_memory else "off"
+        show(LINE.format(row.input, shared, row.concurrency, *figures, row.requests, f"{spread:.0%}"))
     if options.json:
-        print(json.dumps(report.as_dicts(rows)))
+        print(json.dumps(list(map(vars, rows))))
     if options.out:
-        report.save(options.out, rows, sweep.workloads, conditions)
+        benchmark.save(rows, options.out)
         show(f"Saved {options.out}")
     if options.plot:
-        from matchserve_cli.load.plot import plot_rows
-
         plot_rows(rows, title, options.plot)
         show(f"Saved {options.plot}")
-
-
-def _modes(asked: str | None, server: "SharedMemory", models: Sequence[str]) -> list[bool]:
-    if asked == "off" or not (obstacle := server.obstacle(models)):
-        return SHARED_MEMORY[asked or "both"]
-    if asked:
-        raise BadInput(f"{obstacle}, or use --shared-memory off")
-    say(f"Leaving out shared memory: {obstacle}")
-    return SHARED_MEMORY["off"]
 
 
 def _checked_photos(given: Sequence[Path]) -> Sequence[Path]:
@@ -174,23 +137,13 @@ def _checked_photos(given: Sequence[Path]) -> Sequence[Path]:
     return given
 
 
-def _check_outputs(options: argparse.Namespace, photos: Sequence[Path]) -> None:
-    from matchserve.plot import FORMATS, plot_format
-
+def _check_options(options: argparse.Namespace, photos: Sequence[Path]) -> None:
+    if "," in (options.url or ""):
+        raise BadInput(f"perf_analyzer loads one server, and --url is {options.url}; give one address")
     if options.print_command:
         if options.out or options.plot or options.json:
             raise BadInput("--print-command measures nothing; leave it out, or leave out --out, --plot and --json")
         require_writable((options.input_dir or Path()) / "input.json", "--input-dir")
     elif options.input_dir:
         raise BadInput("--input-dir is for --print-command; add that, or leave it out")
-    if options.plot:
-        plot_format(options.plot)
-    if options.out and options.out.suffix[1:].lower() in FORMATS:
-        raise BadInput(f"--out {options.out} would hold JSON, not a picture; use --plot, or end the name in .json")
-    taken = {path.resolve() for path in photos}
-    for flag, path in ("--out", options.out), ("--plot", options.plot):
-        if path is not None:
-            if path.resolve() in taken:
-                raise BadInput(f"{flag} {path} would overwrite another file of this command; choose another name")
-            require_writable(path, flag)
-            taken.add(path.resolve())
+    require_usable_outputs(options, photos, "JSON", ".json")

@@ -3,8 +3,9 @@
 import argparse
 from functools import partial
 
+from matchserve_builder.default_model import DEFAULT_PRESET
 from matchserve_cli import exports
-from matchserve_cli.common import DEFAULT_PRESET, add_overwrite_option, add_repository_option, user_path
+from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
 
 # The options that presets and a user's own files have in common.
 CHOICES = ("engine", "precision", "backend", "no_kernels", "force", "overwrite")

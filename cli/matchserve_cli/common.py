@@ -8,9 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.repository import model_names
+from matchserve_runtime.files import require_writable
 
-DEFAULT_PRESET = "sift"
 DEFAULT_REPOSITORY = Path("model_repository")
 
 
@@ -55,18 +54,32 @@ def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def build_default_model(repository: Path) -> None:
-    from matchserve_builder.build import build
-    from matchserve_builder.triton.installer import is_taken
+def add_output_options(parser: argparse.ArgumentParser, out: str, saves: str, draws: str) -> None:
+    parser.add_argument("--out", type=_file_path, metavar=out, help=f"save {saves}")
+    parser.add_argument("--plot", type=_file_path, metavar="F.png", help=f"draw {draws}, as PNG, JPEG, PDF or SVG")
 
-    # Another command may just have built it.
-    if DEFAULT_PRESET in model_names(repository):
-        return
-    if is_taken(repository, DEFAULT_PRESET):
-        raise BadInput(
-            f"{repository} has a {DEFAULT_PRESET} that is incomplete or matches no images, and only a build replaces "
-            f"a model; run `matchserve build {DEFAULT_PRESET}`"
-        )
-    say(f"{repository} has no {DEFAULT_PRESET} yet, so building it: it needs no download")
-    build(DEFAULT_PRESET, repository, report=say)
-    say("For SuperGlue's matches, run `matchserve build superglue-outdoor`, then match with --model superglue-outdoor")
+
+def _file_path(text: str) -> Path:
+    if text.endswith("/"):
+        raise argparse.ArgumentTypeError(f"{text} is a folder; give a file name")
+    return user_path(text)
+
+
+def require_usable_outputs(options: argparse.Namespace, photos: Collection[Path], holds: str, suffix: str) -> None:
+    """Check --out, which `holds` something in a file with that `suffix`, and --plot."""
+    from matchserve.plot import FORMATS, plot_format
+
+    if options.plot:
+        plot_format(options.plot)
+    if options.out and options.out.suffix[1:].lower() in FORMATS:
+        raise BadInput(f"--out {options.out} would hold {holds}, not a picture; use --plot, or end it in {suffix}")
+    taken = {path.resolve() for path in photos}
+    for flag, path in ("--out", options.out), ("--plot", options.plot):
+        if path is None:
+            continue
+        if path.is_dir():
+            raise BadInput(f"{flag} {path} is a folder; give a file name")
+        if path.resolve() in taken:
+            raise BadInput(f"{flag} {path} would overwrite another file of this command; choose another name")
+        require_writable(path, flag)
+        taken.add(path.resolve())

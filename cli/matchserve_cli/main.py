@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
-from matchserve_runtime.errors import BadInput, Failure, for_repository
+from matchserve_runtime.errors import BadInput, Failure, remedies_for
 from matchserve_runtime.store.replacement import recover
 from matchserve_server.launch.search_paths import forestall_empty_entry
 
@@ -40,14 +40,15 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(match.join_resize(sys.argv[1:] if arguments is None else arguments))
+    options = parser().parse_args(_with_resize_joined(sys.argv[1:] if arguments is None else arguments))
     unwind_on_signals()
     forestall_empty_entry()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        recover(options.repository)
-        options.run(options)
+        with remedies_for(None if options.repository == DEFAULT_REPOSITORY else options.repository):
+            recover(options.repository)
+            options.run(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -59,11 +60,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("MATCHSERVE_TRACEBACK"):
             raise
         status, message = _explain(error)
-        if options.repository != DEFAULT_REPOSITORY:
-            message = for_repository(message, options.repository)
         say(f"matchserve: {message}")
         return status
     return DONE
+
+
+def _with_resize_joined(arguments: Sequence[str]) -> list[str]:
+    """`--resize W H` as `--resize WxH`. With nargs="+", argparse would take the photos after it for sizes."""
+    words: list[str] = []
+    for word in arguments:
+        if words[-2:-1] == ["--resize"] and word.isdecimal():
+            word = f"{words.pop()}x{word}"
+        words.append(word)
+    return words
 
 
 def _explain(error: Exception) -> tuple[int, str]:

@@ -2,16 +2,11 @@
 
 import argparse
 import contextlib
-import re
-import shlex
 from functools import partial
-from typing import TYPE_CHECKING
 
-from matchserve_cli.common import DEFAULT_REPOSITORY, add_repository_option, build_default_model, say, user_path
-from matchserve_runtime.errors import BadInput, for_repository
-
-if TYPE_CHECKING:
-    from matchserve_server.launch.endpoints import ServerTls
+from matchserve_builder.default_model import build_default_model
+from matchserve_cli.common import add_repository_option, say, user_path
+from matchserve_runtime.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,51 +42,42 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _tls(options: argparse.Namespace) -> "ServerTls | None":
-    from matchserve_server.launch.endpoints import ServerTls
-
-    if options.tls_cert and options.tls_key:
-        return ServerTls(options.tls_cert, options.tls_key, options.tls_client_ca)
-    if options.tls_cert or options.tls_key or options.tls_client_ca:
-        raise BadInput("TLS needs a certificate and its key; give both --tls-cert and --tls-key")
-    return None
-
-
 def run(options: argparse.Namespace) -> None:
     from matchserve_runtime.store.stored import read_description, stored_folders
-    from matchserve_server.launch.endpoints import Endpoints
-    from matchserve_server.launch.executable import find_tritonserver
+    from matchserve_server.launch.endpoints import Endpoints, ServerTls
+    from matchserve_server.launch.log import is_alarming
     from matchserve_server.launch.reloading import reloading_server
-    from matchserve_server.launch.server import HARMLESS, running_server
+    from matchserve_server.launch.search_paths import for_a_shell
+    from matchserve_server.launch.server import running_server
     from matchserve_server.launch.triton_options import triton_options
+    from matchserve_server.launch.tritonserver import find_tritonserver
 
     repository, given = options.repository, options.triton_options
-    endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port, _tls(options))
-    executable = find_tritonserver()
+    files = options.tls_cert, options.tls_key, options.tls_client_ca
+    if any(files) and not all(files[:2]):
+        raise BadInput("TLS needs a certificate and its key; give both --tls-cert and --tls-key")
+    tls = ServerTls(*files) if any(files) else None
+    endpoints = Endpoints(options.host, options.grpc_port, options.http_port, options.metrics_port, tls)
+    tritonserver = find_tritonserver()
     if options.print_command:
         if options.reload:
             raise BadInput("a plain tritonserver cannot do what --reload does; leave out one of the two options")
-        variables = [f"{name}={value}" for name, value in executable.environment().items()]
         ours = triton_options(endpoints, given, shared_memory=options.shared_memory)
-        command = executable.command(repository, [*ours, *given])
-        print(shlex.join(["env", *variables, *command]))
+        print(for_a_shell(tritonserver.command(repository, [*ours, *given]), tritonserver.environment))
         return
 
     if not stored_folders(repository) and not any(repository.glob("*/config.pbtxt")):
-        build_default_model(repository)
+        build_default_model(repository, say)
     models = [f"{name} ({read_description(folder).computed_by})" for name, folder in stored_folders(repository).items()]
     say(f"Loading and warming up the models in {repository}")
     ready = False
 
     def show(line: str) -> None:
         # Before the server is ready, a failure is reported once, by the error that ends the command.
-        if options.verbose or (ready and not re.match(r"[IW]\d{4} |[+|]|$", line) and not HARMLESS.search(line)):
+        if options.verbose or (ready and is_alarming(line)):
             say(line)
 
-    def report(line: str) -> None:
-        say(line if repository == DEFAULT_REPOSITORY else for_repository(line, repository))
-
-    start = partial(reloading_server, report=report) if options.reload else running_server
+    start = partial(reloading_server, report=say) if options.reload else running_server
     with (
         contextlib.suppress(KeyboardInterrupt),
         start(repository, endpoints, extra_options=given, on_log=show, shared_memory=options.shared_memory) as server,

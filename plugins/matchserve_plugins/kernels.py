@@ -14,7 +14,7 @@ from matchserve_plugins.errors import PluginError
 BLOCK_THREADS = 256
 
 
-class Store(Protocol):
+class CodeCache(Protocol):
     """Where machine code is kept from one process to the next."""
 
     def read(self, key: str) -> bytes | None: ...
@@ -22,13 +22,16 @@ class Store(Protocol):
     def write(self, key: str, code: bytes) -> None: ...
 
 
-store: Store | None = None
+code_cache: CodeCache | None = None
 
 
-def checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...], error: type[Exception] = PluginError) -> Any:
+    """The value that a call of CUDA's driver or of NVRTC returned after its status. A bad status raises `error`."""
     status, *values = result
     if int(status) != 0:
-        raise PluginError(f"CUDA failed with {status.name}; check the driver with nvidia-smi")
+        if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise error("the GPU is out of memory; stop other work on it, or serve fewer models")
+        raise error(f"CUDA failed with {status.name}; check the driver with nvidia-smi")
     return values[0] if values else None
 
 
@@ -75,10 +78,10 @@ def _module(source: str, definitions: tuple[str, ...], _context: int) -> Any:
     major, minor = compute_capability()
     recipe = source, definitions, f"sm_{major}{minor}"
     key = hashlib.sha256(repr(recipe).encode()).hexdigest()
-    if not (code := store and store.read(key)):
+    if not (code := code_cache and code_cache.read(key)):
         code = compile_source(*recipe)
-        if store:
-            store.write(key, code)
+        if code_cache:
+            code_cache.write(key, code)
     return checked(driver.cuModuleLoadData(code))
 
 

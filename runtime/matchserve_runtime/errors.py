@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,9 +50,3 @@ def remedies_for(repository: Path | None) -> Iterator[None]:
         yield
     finally:
         os.environ[REPOSITORY_VARIABLE] = before
-
-
-def for_repository(message: str, repository: Path) -> str:
-    """A command offered as the remedy must work as it is pasted."""
-    where = shlex.quote(f"--repository={repository}")
-    return re.sub(r"(`matchserve (?:build|convert) [^`]+)`", lambda found: f"{found[1]} {where}`", message)

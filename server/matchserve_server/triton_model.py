@@ -13,8 +13,8 @@ import triton_python_backend_utils as backend
 
 from matchserve_runtime.errors import BadImage, BadInput, Failure
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
-from matchserve_server.launch.executable import require_numpy_1
-from matchserve_server.launch.response_cache import refuse_response_cache
+from matchserve_server.launch.log import marking_failures
+from matchserve_server.launch.tritonserver import require_numpy_1
 from matchserve_server.steps import process
 from matchserve_server.steps.base import Answer, MatchingStep, Request
 from matchserve_server.steps.converted import ConvertedStep
@@ -22,6 +22,7 @@ from matchserve_server.steps.direct import DirectStep, ExtractStep
 from matchserve_server.steps.from_features import CachedStep, MatcherStep, PadStep, UnpadStep
 from matchserve_server.steps.metrics import Metrics
 from matchserve_server.steps.pair_requests import NotCached
+from matchserve_server.steps.response_cache import refuse_response_cache
 
 STEPS: dict[Role, type[MatchingStep[Any]]] = {
     Role.DIRECT: DirectStep,
@@ -35,6 +36,7 @@ STEPS: dict[Role, type[MatchingStep[Any]]] = {
 
 
 class TritonPythonModel:
+    @marking_failures()
     def initialize(self, arguments: dict[str, str]) -> None:
         process.make_shared_memory_private()
         refuse_response_cache(arguments)

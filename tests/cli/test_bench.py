@@ -18,9 +18,9 @@ from PIL import Image
 
 from matchserve.transport.connection import Connection
 from matchserve.transport.retries import Deadline
+from matchserve_bench import perf_analyzer, shared_memory, workloads
+from matchserve_bench.trial import Trial
 from matchserve_cli import bench
-from matchserve_cli.load import executable, shared_memory, workloads
-from matchserve_cli.load.analyzer import Run
 from matchserve_cli.main import parser
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_server.launch.server import running_server
@@ -72,11 +72,11 @@ def slow_runs(analyzer, tmp_path_factory):
         (folder / name / "1").mkdir(parents=True)
         (folder / name / "config.pbtxt").write_text(f'name: "{name}"{SLOW_CONFIG}')
         (folder / name / "1" / "model.py").write_text(SLOW_MODEL)
-    found = executable.find_perf_analyzer(analyzer)
+    found = perf_analyzer.find_perf_analyzer(analyzer)
 
     def measure(url, name):
         workload = workloads.Workload("images", name, {"answers": np.int32([ANSWERS[name]])}, {}, None, SLOW_SECONDS)
-        return Run(found, url, workload, workload.write_input_file(folder), False, 1, 3, 1 / SLOW_SECONDS).measure(60)
+        return Trial(found, url, workload, workload.write_input_file(folder), False, 1, 3).measure(60)
 
     with running_server(folder) as server, ThreadPoolExecutor(len(ANSWERS)) as pool:
         yield {name: pool.submit(measure, server.url, name) for name in ANSWERS}
@@ -159,9 +159,9 @@ def test_a_failed_request_is_an_error(slow_runs, model):
 
 def test_a_run_that_hangs_is_stopped(analyzer, url, client, pair, tmp_path):
     workload = workloads.of_images(client, "sift", pair, {})
-    found = executable.find_perf_analyzer(analyzer)
+    found = perf_analyzer.find_perf_analyzer(analyzer)
     with pytest.raises(Failure, match="allow a longer --timeout"):
-        Run(found, url, workload, workload.write_input_file(tmp_path), False, 1, 0.1, 1).measure(0.01)
+        Trial(found, url, workload, workload.write_input_file(tmp_path), False, 1, 0.1, 1).measure(0.01)
 
 
 @pytest.mark.parametrize("name", ["theirs", "matches0"])
@@ -213,23 +213,23 @@ def test_a_server_that_cannot_see_our_shared_memory(quick, url, tmp_path, monkey
         run_here(*quick, "--url", url, "--shared-memory=both")
 
 
-@pytest.mark.parametrize(("glibc", "wheel"), [("2.36", executable.OLD_WHEEL), ("2.39", executable.NEW_WHEEL)])
+@pytest.mark.parametrize(("glibc", "wheel"), [("2.36", perf_analyzer.OLD_WHEEL), ("2.39", perf_analyzer.NEW_WHEEL)])
 def test_it_says_how_to_install_one_that_runs(glibc, wheel, analyzer, tmp_path, monkeypatch):
     broken = tmp_path / "perf_analyzer"
     broken.write_text("#!/bin/sh\necho GLIBC_2.38 not found >&2\n")
     broken.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin/python"))
     monkeypatch.setitem(sys.modules, "perf_analyzer", None)
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", glibc))
     with pytest.raises(Failure, match=r"GLIBC_2\.38 not found") as refusal:
-        executable.find_perf_analyzer(None)
+        perf_analyzer.find_perf_analyzer(None)
     (command,) = map(shlex.split, re.findall("`(.*?)`", str(refusal.value)))
     assert command[-1] == wheel
-    if wheel == executable.OLD_WHEEL:
+    if wheel == perf_analyzer.OLD_WHEEL:
         Path(command[command.index("--target") + 1]).symlink_to(analyzer.parent.parent)
-        assert executable.find_perf_analyzer(None).version.startswith("2.51.0 ")
+        assert perf_analyzer.find_perf_analyzer(None).version.startswith("2.51.0 ")
 
 
 @pytest.mark.parametrize(

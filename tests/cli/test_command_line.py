@@ -15,7 +15,7 @@ from support.running import matchserve
 def test_in_an_empty_place_it_builds_sift_and_matches(tmp_path, photos):
     result = matchserve("match", *photos, "--out", "new/matches", "--plot", "new/matches.png", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "matchserve build superglue-outdoor" in result.stderr
+    assert "superglue-outdoor" in result.stderr
     assert (tmp_path / "model_repository/sift_features/config.pbtxt").is_file()
     with np.load(tmp_path / "new/matches") as saved:
         assert set(saved) == {"keypoints0", "keypoints1", "matches", "match_confidence"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ratios
-from matchserve_cli.load import workloads
+from matchserve_bench import workloads
 from part import Part
 from parts import served_load
 from parts.pytorch_peer import FusedSuperGlue

@@ -63,6 +63,7 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     assert {name.split("/")[0] for name in names} == {
         "matchserve",
+        "matchserve_bench",
         "matchserve_builder",
         "matchserve_cli",
         "matchserve_plugins",

@@ -30,7 +30,7 @@ def test_it_works_when_nothing_else_is_installed(tmp_path, sift_repository):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (packages,) = tmp_path.glob("bare/lib/*/site-packages")
     (packages / "ours.pth").write_text(
-        "\n".join(str(ROOT / part) for part in ("cli", "client", "plugins", "runtime", "server"))
+        "\n".join(str(ROOT / part) for part in ("builder", "cli", "client", "plugins", "runtime", "server"))
     )
     (packages / "matchserve-1.dist-info").mkdir()
     (packages / "matchserve-1.dist-info/METADATA").write_text("Name: matchserve\nVersion: 1\n")

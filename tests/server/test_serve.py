@@ -25,9 +25,9 @@ from matchserve.transport.connection import Connection
 from matchserve.transport.retries import Deadline
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.slots import CPU_MEGABYTES
-from matchserve_server.launch import executable, server
 from matchserve_server.launch.endpoints import ServerTls
 from matchserve_server.launch.server import running_server
+from matchserve_server.launch.tritonserver import find_tritonserver
 from support.certificates import self_signed
 from support.in_process import matchserve_here
 from support.running import all_at_once, port_options
@@ -115,7 +115,7 @@ def test_a_crash_is_reported_and_cleared_up(one_model):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(server, "UNNOTICED_DEATH_SECONDS", 0.5)
+    monkeypatch.setattr("matchserve_server.launch.process.UNNOTICED_DEATH_SECONDS", 0.5)
 
 
 def test_so_is_the_loss_of_a_models_process(one_model, impatient):
@@ -252,7 +252,7 @@ def test_a_tritonserver_on_path_comes_first(tmp_path, monkeypatch):
     own = tmp_path / "tritonserver"
     own.touch(mode=0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    assert executable.find_tritonserver().path == own
+    assert find_tritonserver().path == own
 
 
 def fill_cache(url, features):

@@ -93,7 +93,7 @@ class GpuDevice:
 
     def __init__(self, index: int) -> None:
         cuda.use_device(index)
-        kernels.store = compiled
+        kernels.code_cache = compiled
         self.index = index
         self.compute, self.feeders = GpuLane(), [GpuLane(urgent=True) for _ in range(FEEDERS)]
         self._held: list[Memory] = []

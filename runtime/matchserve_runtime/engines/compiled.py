@@ -2,15 +2,14 @@
 
 import contextlib
 import hashlib
-import os
 
-from matchserve_runtime.files import cache_folder
+from matchserve_runtime.files import cache_folder, write_atomically
 
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def read(key: str) -> bytes | None:
-    """Nothing, if the file is damaged."""
+    """The code that was stored under `key`, or None if it is missing or damaged."""
     try:
         stored = (cache_folder("kernels") / key).read_bytes()
     except OSError:
@@ -20,9 +19,5 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    path = cache_folder("kernels") / key
-    unfinished = path.with_suffix(f".{os.getpid()}")
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(hashlib.sha256(code).digest() + code)
-        unfinished.replace(path)
+        write_atomically(cache_folder("kernels") / key, hashlib.sha256(code).digest() + code)

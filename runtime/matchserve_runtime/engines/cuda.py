@@ -1,6 +1,7 @@
 """The little of CUDA's driver API that running a plan takes: memory, streams, events and recorded graphs."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +9,10 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from matchserve_plugins.kernels import checked
 from matchserve_runtime.errors import Failure
 
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise Failure("the GPU is out of memory; stop other work on it, or serve fewer models")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise Failure(f"CUDA failed with {status.name}; check the driver with nvidia-smi")
-    return values[0] if values else None
+_checked = functools.partial(checked, error=Failure)
 
 
 def _release_with(owner: object, release: Callable[[Any], object], handle: Any) -> None:
@@ -33,12 +28,8 @@ def use_device(index: int) -> None:
 
 
 def shrink_stacks() -> None:
-    """One is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more."""
+    """A stack is set aside for every thread that the GPU can hold. The driver enlarges them if a kernel needs more."""
     _checked(driver.cuCtxSetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE, 16))
-
-
-def driver_version() -> int:
-    return int(_checked(driver.cuDriverGetVersion()))
 
 
 class DeviceMemory:

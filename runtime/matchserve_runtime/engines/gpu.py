@@ -2,46 +2,44 @@
 
 import ctypes
 
-# That of Ampere, which brought the instructions that the fused kernels are written in.
+# This is Ampere's, which brought the instructions that the fused kernels are written in.
 LOWEST_FUSED_CAPABILITY = (8, 0)
+DRIVER, MANAGEMENT = "libcuda.so.1", "libnvidia-ml.so.1"
 
 
-def _device(index: int) -> tuple[ctypes.CDLL, ctypes.c_int] | None:
+def _call(library: str, function: str, *arguments: object) -> bool:
+    """Whether the library is there, and the call succeeded."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        return not ctypes.CDLL(library)[function](*arguments)
     except OSError:
-        return None
+        return False
+
+
+def _ask_device(index: int, function: str, *arguments: object) -> bool:
     device = ctypes.c_int()
-    return None if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index) else (driver, device)
+    found = _call(DRIVER, "cuInit", 0) and _call(DRIVER, "cuDeviceGet", ctypes.byref(device), index)
+    return found and _call(DRIVER, function, *arguments, device)
 
 
 def gpu_name(index: int = 0) -> str | None:
-    found, name = _device(index), ctypes.create_string_buffer(256)
-    return None if not found or found[0].cuDeviceGetName(name, len(name), found[1]) else name.value.decode()
+    name = ctypes.create_string_buffer(256)
+    return name.value.decode() if _ask_device(index, "cuDeviceGetName", name, len(name)) else None
 
 
 def compute_capability(index: int = 0) -> tuple[int, int] | None:
-    found, major, minor = _device(index), ctypes.c_int(), ctypes.c_int()
-    if not found or found[0].cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), found[1]):
-        return None
-    return major.value, minor.value
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    found = _ask_device(index, "cuDeviceComputeCapability", ctypes.byref(major), ctypes.byref(minor))
+    return (major.value, minor.value) if found else None
 
 
 def cuda_version() -> str | None:
     """The newest CUDA that the driver supports."""
     version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return None if failed else f"{version.value // 1000}.{version.value % 1000 // 10}"
+    found = _call(DRIVER, "cuDriverGetVersion", ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}" if found else None
 
 
 def driver_release() -> str | None:
     release = ctypes.create_string_buffer(80)
-    try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return None
-    failed = library.nvmlInit_v2() or library.nvmlSystemGetDriverVersion(release, len(release))
-    return None if failed else release.value.decode()
+    found = _call(MANAGEMENT, "nvmlInit_v2") and _call(MANAGEMENT, "nvmlSystemGetDriverVersion", release, len(release))
+    return release.value.decode() if found else None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from matchserve_runtime.engines import compiled, cuda, tensorrt_library
-from matchserve_runtime.engines.gpu import gpu_name
+from matchserve_runtime.engines import compiled, tensorrt_library
+from matchserve_runtime.engines.gpu import cuda_version, gpu_name
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.files import digest
 from matchserve_runtime.store.manifest import TENSORRT_RTX, StoredModel
@@ -21,7 +21,7 @@ class Plan:
         self._context_options = self.library.api.ExecutionContextAllocationStrategy.USER_MANAGED
         self._kernels = None
         if built.engine == TENSORRT_RTX:
-            key = f"{digest(content)} {gpu_name(device)} {cuda.driver_version()}"
+            key = f"{digest(content)} {gpu_name(device)} {cuda_version()}"
             self._kernels = _KernelCache(self.library.api, self.engine, self._context_options, key)
             self._context_options = self._kernels.config
 

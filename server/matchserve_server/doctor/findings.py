@@ -12,7 +12,6 @@ from pathlib import Path
 
 from matchserve_plugins.operators import OPERATORS
 from matchserve_runtime.engines import gpu, tensorrt_library
-from matchserve_runtime.errors import for_repository
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
 from matchserve_runtime.store.stored import stored_folders
 from matchserve_server.launch.search_paths import search_paths
@@ -52,7 +51,7 @@ def examine(repository: Path) -> dict[str, dict[str, Finding]]:
         "hardware": _hardware(),
         "software": software,
         "plugins": plugins or dict.fromkeys(OPERATORS, Finding(False, "there is no TensorRT to register in")),
-        "models": {name: _model(folder, repository) for name, folder in models.items()},
+        "models": {name: _probe("model", str(folder.absolute()), remedy=CPU_REMEDY) for name, folder in models.items()},
     }
 
 
@@ -67,11 +66,6 @@ def _package(name: str, remedy: str) -> Finding:
         return Finding(True, importlib.metadata.version(name))
     except importlib.metadata.PackageNotFoundError:
         return Finding(False, "not installed", remedy)
-
-
-def _model(folder: Path, repository: Path) -> Finding:
-    finding = _probe("model", str(folder.absolute()), remedy=CPU_REMEDY)
-    return Finding(finding.ok, finding.detail, finding.remedy and for_repository(finding.remedy, repository))
 
 
 def _probe(*arguments: str, remedy: str | None = None) -> Finding:

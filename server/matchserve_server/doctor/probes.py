@@ -14,7 +14,7 @@ from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_runtime.store.stored import read_description
-from matchserve_server.launch.executable import find_tritonserver
+from matchserve_server.launch.tritonserver import find_tritonserver
 
 
 def triton() -> str:

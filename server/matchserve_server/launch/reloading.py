@@ -12,7 +12,8 @@ from matchserve_runtime.store.replacement import whole_models
 from matchserve_server.launch.copies import Copy, Folders, Stamp, by_build, stamp
 from matchserve_server.launch.endpoints import Endpoints
 from matchserve_server.launch.polled_models import BACK, NEXT, NotLoaded, PolledModels
-from matchserve_server.launch.server import LogListener, Server, scratch_folder, server_of
+from matchserve_server.launch.process import LogListener, Server
+from matchserve_server.launch.server import scratch_folder, server_of
 from matchserve_server.launch.triton_configs import steps_of
 
 LOOK_SECONDS = 0.5

@@ -1,8 +1,14 @@
 """Where a child process looks for programs and libraries. It must never be the folder that the user is in."""
 
+import contextlib
+import importlib.util
 import os
+import shlex
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from matchserve_runtime.files import cache_folder, digest
 
 LIBRARIES = "LD_LIBRARY_PATH"
 
@@ -19,6 +25,33 @@ def search_paths(first: Mapping[str, Sequence[Path]]) -> dict[str, str]:
         if (value := os.pathsep.join(map(str, [*first.get(name, ()), *kept]))) != inherited:
             changed[name] = value
     return changed
+
+
+def for_a_shell(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    variables = [f"{name}={value}" for name, value in environment.items()]
+    return shlex.join(["env", *variables, *command] if variables else command)
+
+
+def package_folder(name: str) -> Path | None:
+    spec = importlib.util.find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def link_farm(kind: str, links: Mapping[str, Path]) -> Path:
+    """A folder with these links, by their paths in it. It outlasts this run, so that a printed command works later."""
+
+    def filled(folder: Path) -> Path:
+        for name, target in links.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (folder / name).symlink_to(target)
+        return folder
+
+    try:
+        return filled(cache_folder(kind) / digest(repr(sorted(links.items())).encode())[:16])
+    except OSError:
+        # Containers often have no home to write to.
+        return filled(Path(tempfile.mkdtemp(prefix=f"matchserve-{kind}-")))
 
 
 def forestall_empty_entry() -> None:

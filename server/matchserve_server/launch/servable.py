@@ -11,7 +11,7 @@ from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, StoredModel, read_intact
 from matchserve_runtime.store.repository import latest_version
 from matchserve_runtime.store.stored import descriptions
-from matchserve_server.launch.executable import find_tritonserver
+from matchserve_server.launch.tritonserver import find_tritonserver
 
 
 def servable(models: Mapping[str, Path]) -> Mapping[str, StoredModel]:

@@ -1,34 +1,29 @@
 """Finds a tritonserver, and works out the environment in which its Python backend runs this interpreter's packages."""
 
-import contextlib
 import ctypes.util
 import importlib.metadata
-import importlib.util
-import os
 import shlex
 import shutil
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from matchserve_runtime.errors import BadInput, Failure
-from matchserve_runtime.files import cache_folder, digest
-from matchserve_server.launch.search_paths import LIBRARIES, search_paths
+from matchserve_server.launch.search_paths import LIBRARIES, link_farm, package_folder, search_paths
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 STUB = "triton_python_backend_stub"
 
 
 @dataclass(frozen=True)
-class Executable:
+class Tritonserver:
     path: Path
-    # None where Triton knows its own.
+    # The folder of backends, or None where Triton knows its own.
     backends: Path | None
-    # Folders to put at the front of these search-path variables.
-    first_folders: dict[str, list[Path]]
+    # The variables that must change for it.
+    environment: dict[str, str]
 
     def command(self, repository: Path, options: Sequence[str]) -> list[str]:
         for path in filter(None, (repository.absolute(), self.backends)):
@@ -40,37 +35,28 @@ class Executable:
         backends = [f"--backend-directory={self.backends}"] if self.backends else []
         return [str(self.path), *backends, f"--model-repository={repository.absolute()}", *options]
 
-    def environment(self) -> dict[str, str]:
-        """Only the variables that change."""
-        return search_paths(self.first_folders)
-
 
 def is_plain(path: Path) -> bool:
     """Whether a shell reads the path as it is. The Python backend starts its processes through one."""
     return shlex.quote(str(path)) == str(path)
 
 
-def find_tritonserver() -> Executable:
+def find_tritonserver() -> Tritonserver:
     """The one on PATH, else the one in NVIDIA's `nvidia-pytriton` wheel."""
     # The backend takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
-    interpreter_folder = Path(sys.executable).parent
-    bundled, on_path = _bundled_folder(), shutil.which("tritonserver")
-    if on_path and not (bundled and Path(on_path).resolve().is_relative_to(bundled.resolve())):
-        return Executable(Path(on_path).absolute(), None, {"PATH": [interpreter_folder]})
-    if bundled is None:
+    programs = {"PATH": [Path(sys.executable).parent]}
+    wheel, on_path = package_folder("pytriton"), shutil.which("tritonserver")
+    if on_path and not (wheel and Path(on_path).resolve().is_relative_to(wheel.resolve())):
+        return Tritonserver(Path(on_path).absolute(), None, search_paths(programs))
+    if wheel is None:
         raise Failure(
             "there is no tritonserver on PATH and nvidia-pytriton is not installed; "
             "run `pip install '.[cpu]'` in the matchserve checkout"
         )
     require_numpy_1()
-    return Executable(
-        bundled / "bin" / "tritonserver",
-        _backend_folder(bundled),
-        {
-            "PATH": [interpreter_folder],
-            LIBRARIES: [*_libpython_folder(), bundled.parent.parent / "nvidia_pytriton.libs"],
-        },
-    )
+    bundled, libraries = wheel / "tritonserver", [*_libpython_folder(), wheel.parent / "nvidia_pytriton.libs"]
+    environment = search_paths(programs | {LIBRARIES: libraries})
+    return Tritonserver(bundled / "bin" / "tritonserver", _backend_folder(bundled), environment)
 
 
 def require_numpy_1() -> None:
@@ -80,11 +66,6 @@ def require_numpy_1() -> None:
             f"the tritonserver in nvidia-pytriton corrupts tensors under NumPy {numpy_version}; "
             "run `pip install 'numpy<2'`"
         )
-
-
-def _bundled_folder() -> Path | None:
-    spec = importlib.util.find_spec("pytriton")
-    return Path(spec.origin).parent / "tritonserver" if spec and spec.origin else None
 
 
 def _libpython_folder() -> list[Path]:
@@ -106,18 +87,4 @@ def _backend_folder(bundled: Path) -> Path:
     if not stub.exists():
         raise Failure(f"nvidia-pytriton has no backend for Python {PYTHON}; use Python 3.10, 3.11 or 3.12")
     files = [stub, *(path for path in (bundled / "backends" / "python").iterdir() if path.is_file())]
-    folder = cache_folder("backends") / digest(os.fsencode(stub))[:16]
-    try:
-        _link_into(folder / "python", files)
-    except OSError:
-        # Containers often have no home to write to.
-        folder = Path(tempfile.mkdtemp(prefix="matchserve-backends-"))
-        _link_into(folder / "python", files)
-    return folder
-
-
-def _link_into(folder: Path, files: list[Path]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in files:
-        with contextlib.suppress(FileExistsError):
-            (folder / file.name).symlink_to(file)
+    return link_farm("backends", {f"python/{file.name}": file for file in files})

@@ -25,7 +25,7 @@ from matchserve_runtime.store.repository import Role
 class Workload:
     kind: str
     triton_model: str
-    # Without the batch axis.
+    # These have no batch axis.
     tensors: Tensors
     parameters: Mapping[str, object]
     # What this request gave through the client, and how long that took.
@@ -37,6 +37,14 @@ class Workload:
     @property
     def request_bytes(self) -> int:
         return sum(len(_on_the_wire(tensor)) for tensor in self.tensors.values())
+
+    def described(self) -> dict[str, object]:
+        return {
+            "triton_model": self.triton_model,
+            "request_bytes": self.request_bytes,
+            "num_keypoints": [len(self.matches.keypoints0), len(self.matches.keypoints1)],
+            "num_matches": len(self.matches),
+        }
 
     def write_input_file(self, folder: Path) -> Path:
         """In the form that perf_analyzer's --input-data reads."""
@@ -78,6 +86,9 @@ def of_features(client: Client, model: str | None, photos: Sequence[Path], setti
             f"image_size{side}": np.array(features.view.size, np.int32),
         }
     return Workload("features", Role.FEATURES.model_name(matches.model), tensors, matching, matches, seconds)
+
+
+WORKLOADS = {"images": of_images, "features": of_features}
 
 
 def _warm(call: Callable[[], Matches]) -> tuple[Matches, float]:

@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 
 from matchserve.files import replacing
 from matchserve.plot import DOTS_PER_INCH, plot_format
-from matchserve_cli.load.analyzer import Row
+from matchserve_bench.trial import Row
 
 # Without and with shared memory: the name, colour and marker, and where a point's number goes, in points.
 STYLES = {False: ("gRPC", "#0072b2", "o", (-7, 4)), True: ("shared memory", "#d55e00", "s", (7, -10))}
 
 
 def plot_rows(rows: Sequence[Row], title: str, path: Path) -> None:
+    """Draw `rows` under `title`, in the format that the suffix of `path` names."""
     kinds = list(dict.fromkeys(row.input for row in rows))
     figure = Figure(figsize=(3 + 4.5 * len(kinds), 4.8), dpi=DOTS_PER_INCH, layout="constrained")
     figure.suptitle(title, size=11, parse_math=False)

@@ -2,20 +2,20 @@
 
 import contextlib
 import csv
+import logging
 import os
 import re
-import shlex
 import signal
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_cli.common import say
-from matchserve_cli.load.executable import Executable
-from matchserve_cli.load.workloads import Workload
+from matchserve_bench.perf_analyzer import PerfAnalyzer
+from matchserve_bench.shared_memory import SharedMemory
+from matchserve_bench.workloads import Workload
 from matchserve_runtime.errors import Failure
-from matchserve_server.launch.search_paths import search_paths
+from matchserve_server.launch.search_paths import for_a_shell, search_paths
 
 # perf_analyzer reports its last three windows together, if they agree within a percentage. This one admits any three.
 # Its --request-count needs no agreement either, but divides by a time that is rounded up to whole seconds.
@@ -28,10 +28,11 @@ REPORT = "report.csv"
 
 @dataclass(frozen=True)
 class Row:
+    """What one trial measured. Throughputs are in pairs a second, and latencies include the server's queue."""
+
     input: str
     shared_memory: bool
     concurrency: int
-    # Pairs a second.
     throughput: float
     mean_ms: float
     p50_ms: float
@@ -43,21 +44,23 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Run:
-    executable: Executable
+class Trial:
+    """One input at one concurrency."""
+
+    analyzer: PerfAnalyzer
     url: str
     workload: Workload
     input_file: Path
     shared_memory: bool
     concurrency: int
-    # How long to measure for, and the pairs a second that are expected.
     seconds: float
-    rate: float
+    # The pairs a second that are expected. By default, those of a lone request.
+    rate: float | None = None
 
     @property
     def window_requests(self) -> int:
         """A window ends on the first whole second by which so many are done, so a slow model leaves none empty."""
-        requests = self.rate * (self.seconds / WINDOWS - 0.5)
+        requests = (self.rate or 1 / self.workload.seconds) * (self.seconds / WINDOWS - 0.5)
         if not self.shared_memory:
             requests = min(requests, MOST_WINDOW_BYTES / self.workload.request_bytes)
         return max(int(requests), self.concurrency, 2)
@@ -68,7 +71,7 @@ class Run:
 
     def command(self) -> list[str]:
         return [
-            str(self.executable.path),
+            str(self.analyzer.path),
             *("-m", self.workload.triton_model, "-i", "grpc", "-u", self.url),
             f"--input-data={self.input_file}",
             *(f"--request-parameter={name}:{value}:string" for name, value in self.workload.parameters.items()),
@@ -80,11 +83,13 @@ class Run:
         ]
 
     def for_a_shell(self) -> str:
-        variables = [f"{name}={value}" for name, value in self.executable.environment.items()]
-        return shlex.join((["env", *variables] if variables else []) + self.command())
+        return for_a_shell(self.command(), self.analyzer.environment)
 
     def measure(self, request_timeout: float) -> Row:
-        with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as scratch, contextlib.ExitStack() as held:
+            if self.shared_memory:
+                server = held.enter_context(contextlib.closing(SharedMemory(self.url, request_timeout)))
+                held.enter_context(server.reserved(self.workload.triton_model))
             # The requests in flight after the last window are waited for too.
             status, log = self._execute(scratch, self.seconds + (WINDOWS + 1) * request_timeout)
             report = Path(scratch, REPORT)
@@ -97,11 +102,11 @@ class Run:
                     f"(status {status}): {cause}; check the server's log, or run it yourself with --print-command"
                 )
             if warning := re.search(r"Perf Analyzer is not able to keep up.*", log):
-                say(f"At concurrency {self.concurrency}: {warning[0]}")
+                logging.getLogger(__name__).warning("At concurrency %d: %s", self.concurrency, warning[0])
             return self._row(report.read_text("utf-8"), log)
 
     def _execute(self, folder: str, limit: float) -> tuple[int, str]:
-        environment = os.environ | search_paths({}) | self.executable.environment
+        environment = os.environ | search_paths({}) | self.analyzer.environment
         if re.match(r"(localhost|127\.[\d.]+|\[::1\]):", self.url):
             # As the client does: no proxy can reach this machine's loopback.
             for name in "grpc_proxy", "https_proxy", "http_proxy":
@@ -134,22 +139,18 @@ class Run:
     def _row(self, report: str, log: str) -> Row:
         try:
             (columns,) = csv.DictReader(report.splitlines())
-            microseconds = {name: int(value) for name, value in columns.items() if name.endswith(" latency")}
+            latencies = [int(columns[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p90", "p95", "p99")]
             return Row(
                 input=self.workload.kind,
                 shared_memory=self.shared_memory,
                 concurrency=self.concurrency,
                 throughput=float(columns["Inferences/Second"]),
-                mean_ms=microseconds["Avg latency"] / 1000,
-                p50_ms=microseconds["p50 latency"] / 1000,
-                p90_ms=microseconds["p90 latency"] / 1000,
-                p95_ms=microseconds["p95 latency"] / 1000,
-                p99_ms=microseconds["p99 latency"] / 1000,
+                **dict(zip(("mean_ms", "p50_ms", "p90_ms", "p95_ms", "p99_ms"), latencies, strict=True)),
                 requests=int(re.findall(r"Request count: (\d+)", log)[0]),
                 window_throughputs=list(map(float, re.findall(r"Pass \[\d+\] throughput: (\S+)", log)[-WINDOWS:])),
             )
         except (LookupError, TypeError, ValueError) as error:
             raise Failure(
-                f"cannot read the report of perf_analyzer {self.executable.version} ({error!r}); "
+                f"cannot read the report of perf_analyzer {self.analyzer.version} ({error!r}); "
                 "give version 2.51 or 2.60 with --perf-analyzer"
             ) from error

@@ -2,16 +2,16 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from matchserve.errors import MatchserveError
+from matchserve.errors import CallerRefused, MatchserveError
 from matchserve.transport.connection import Connection
 from matchserve.transport.retries import Deadline
-from matchserve_cli.common import say
 from matchserve_runtime.errors import BadInput
 
 FOLDER = Path("/dev/shm")
@@ -80,9 +80,9 @@ class SharedMemory(Connection):
                 name, deadline = Path(file.name).name, Deadline(self._timeout)
                 self.ask("SystemSharedMemoryRegister", deadline, name=name, key=f"/{name}", byte_size=1)
                 self.ask("SystemSharedMemoryUnregister", deadline, name=name)
+        except CallerRefused:
+            return f"the server at {self.url} refuses shared memory; run `matchserve serve --shared-memory`"
         except (MatchserveError, OSError) as error:
-            if "is restricted" in str(error):
-                return f"the server at {self.url} refuses shared memory; run `matchserve serve --shared-memory`"
             return f"the server at {self.url} cannot use this machine's shared memory ({error}); run this beside it"
         return None
 
@@ -99,7 +99,7 @@ def _taking_turns() -> Iterator[None]:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say("Waiting for another `matchserve bench` to finish with shared memory")
+            logging.getLogger(__name__).warning("Waiting for another `matchserve bench` to finish with shared memory")
             fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:

@@ -1,0 +1,104 @@
+"""The trials that make up a benchmark: each input, without and with shared memory, at each concurrency."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from matchserve import Client
+from matchserve.files import replacing
+from matchserve_bench.perf_analyzer import PerfAnalyzer, find_perf_analyzer
+from matchserve_bench.shared_memory import SharedMemory
+from matchserve_bench.trial import Row, Trial
+from matchserve_bench.workloads import WORKLOADS
+from matchserve_runtime.errors import BadInput
+
+FORMAT_VERSION = 1
+# One request already keeps a CPU busy.
+CPU_CONCURRENCIES, GPU_CONCURRENCIES = (1, 2, 4), (1, 2, 4, 8, 16, 32, 64)
+
+
+class Benchmark:
+    """Sends one pair of photos to a server again and again. Making it tries each request through a `Client`.
+
+    Args:
+        url: The HOST:PORT of one server.
+        photos: Two image files.
+        model: The model's name. By default, the only one there is.
+        inputs: What to send: "images", "features" or both.
+        concurrencies: The numbers of requests in flight. By default, up to 4 on a CPU and 64 on a GPU.
+        shared_memory: Whether to measure without it (False), with it (True) or both. By default, all that can work.
+        seconds: Roughly how long to measure each row for.
+        timeout: The seconds that one request may take.
+        analyzer: By default, what `find_perf_analyzer` finds.
+        **settings: Those of `Client.match`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        photos: Sequence[Path],
+        model: str | None = None,
+        *,
+        inputs: Sequence[str] = ("images",),
+        concurrencies: Sequence[int] | None = None,
+        shared_memory: Sequence[bool] | None = None,
+        seconds: float = 6,
+        timeout: float = 600,
+        analyzer: PerfAnalyzer | None = None,
+        **settings: Any,
+    ) -> None:
+        self._analyzer = analyzer or find_perf_analyzer()
+        self._photos, self._settings, self._seconds, self._timeout = photos, settings, seconds, timeout
+        with Client(url, timeout=timeout) as client, contextlib.closing(SharedMemory(url, timeout)) as server:
+            self._url, self._workloads = server.url, [WORKLOADS[x](client, model, photos, settings) for x in inputs]
+            self.shared_memory = shared_memory or [False, True]
+            if any(self.shared_memory) and (obstacle := server.obstacle([x.triton_model for x in self._workloads])):
+                if shared_memory:
+                    raise BadInput(f"{obstacle}, or use --shared-memory off")
+                logging.getLogger(__name__).warning("Leaving out shared memory: %s", obstacle)
+                self.shared_memory = [False]
+        # What the first request gave. perf_analyzer drops the answers to its own.
+        self.matches = self._workloads[0].matches
+        on_cpu = self.matches.computed_by.startswith("onnxruntime")
+        self._concurrencies = concurrencies or (CPU_CONCURRENCIES if on_cpu else GPU_CONCURRENCIES)
+
+    def trials(self, folder: Path, url: str | None = None) -> Iterator[Trial]:
+        """The runs of perf_analyzer, with their input files written into `folder`. `url` aims them elsewhere."""
+        for workload in self._workloads:
+            file = workload.write_input_file(folder)
+            for shared in self.shared_memory:
+                for concurrency in self._concurrencies:
+                    yield Trial(self._analyzer, url or self._url, workload, file, shared, concurrency, self._seconds)
+
+    def measure(self) -> Iterator[Row]:
+        """Each row as soon as it is measured, so that a later failure does not lose it."""
+        row: Row | None = None
+        with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as folder:
+            for trial in self.trials(Path(folder)):
+                if row and trial.concurrency > row.concurrency:
+                    # The row before, on the same curve, says more about the rate under load than a lone request does.
+                    trial = dataclasses.replace(trial, rate=row.throughput)
+                row = trial.measure(self._timeout)
+                yield row
+
+    def save(self, rows: Sequence[Row], path: Path) -> None:
+        """Write `rows` to `path` as JSON, with what they were measured on."""
+        document = {
+            "format_version": FORMAT_VERSION,
+            "model": self.matches.model,
+            "computed_by": self.matches.computed_by,
+            "photos": list(map(str, self._photos)),
+            "settings": self._settings,
+            "perf_analyzer": self._analyzer.version,
+            "client_cores": len(os.sched_getaffinity(0)),
+            "inputs": {workload.kind: workload.described() for workload in self._workloads},
+            "rows": list(map(dataclasses.asdict, rows)),
+        }
+        with replacing(path) as file:
+            file.write(f"{json.dumps(document, indent=2)}\n".encode())
