@@ -5,7 +5,6 @@ import json
 
 from matchserve_cli import serving
 from matchserve_cli.common import count, require_none_skipped, user_path
-from matchserve_runtime.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,16 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from matchserve import Client
-    from matchserve.photo_sets.evaluation import evaluate, truths_of
-    from matchserve.photo_sets.pairs_file import read_pairs
+    from matchserve.photo_sets.evaluation.scoring import evaluate, read_ground_truth
     from matchserve.photo_sets.progress import Progress
 
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
     connection = serving.client_options(options)
-    if not options.folder.is_dir():
-        raise BadInput(f"{options.folder} is not a folder; give the one that holds the photos")
-    listed = read_pairs(options.pairs, options.folder, progress)
-    pairs = list(zip(listed, truths_of(listed, options.pairs), strict=True))
+    pairs = read_ground_truth(options.pairs, options.folder, progress)
     with (
         serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
         Client(url, **connection) as client,

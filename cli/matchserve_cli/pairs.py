@@ -1,18 +1,13 @@
 """Match many pairs of photos, or of a video's frames, for SuperGlue's tools, hloc or COLMAP."""
 
 import argparse
-import time
-from pathlib import Path
-from typing import TYPE_CHECKING
+import contextlib
+from collections.abc import Iterator
+from dataclasses import fields
 
 from matchserve_cli import serving
-from matchserve_cli.common import count, require_none_skipped, say, user_path
+from matchserve_cli.common import count, require_none_skipped, user_path
 from matchserve_runtime.errors import BadInput
-
-if TYPE_CHECKING:
-    from matchserve.photo_sets.formats import Format
-    from matchserve.photo_sets.pairing import PhotoSet
-    from matchserve.photo_sets.progress import Progress
 
 CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params")
 
@@ -55,99 +50,28 @@ def _positive(text: str) -> int:
 
 def run(options: argparse.Namespace) -> None:
     from matchserve import Client
-    from matchserve.photo_sets.adoption import adopt
-    from matchserve.photo_sets.claim import Claim, Video
-    from matchserve.photo_sets.frames import FRAMES
-    from matchserve.photo_sets.output import file_digest, open_output
+    from matchserve.photo_sets.job import PairsRequest, match_photo_set
     from matchserve.photo_sets.progress import Progress
-    from matchserve.photo_sets.run import Run
 
-    # Whatever can be found wrong without a server is found before one is started, and before --out is made.
-    settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
-    connection = serving.client_options(options)
-    is_video = _is_video(options)
-    form = _format(options, is_video)
-    photos, video, fault = None, None, None
-    if is_video:
-        from matchserve.photo_sets.video import require_video, save_frames
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    request = PairsRequest(
+        **{field.name: given[field.name] for field in fields(PairsRequest) if field.name in given},
+        cameras={name: given[name] for name in CAMERA_OPTIONS if name in given},
+        settings=serving.checked_settings(options),
+    )
+    connection, progress = serving.client_options(options), Progress(bars=not options.no_progress)
 
-        require_video(options.source)
-        video = Video(file_digest(options.source), options.every or 1)
-    else:
-        photos = _photo_set(options, options.source, None, progress)
-        form.check(photos.names)
+    @contextlib.contextmanager
+    def connect() -> Iterator[tuple[Client, str | None]]:
+        with serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model), Client(url, **connection) as client:
+            yield client, model
 
-    with open_output(options.out) as output:
-        adopt(output, progress)
-        claim = Claim(output, form, progress, video, overwrite=options.overwrite)
-        claim.require_free(photos)
-        with (
-            serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
-            Client(url, **connection) as client,
-        ):
-            work, start = Run(client, model, settings, claim, progress, options.in_flight), time.perf_counter()
-            try:
-                if photos is None:
-                    claim.clear()
-                    frames = save_frames(options.source, options.every or 1, output, progress)
-                    if fault := frames.fault:
-                        progress.skipped[options.source.name] = fault
-                    photos = _photo_set(options, options.out / FRAMES, frames.names, progress)
-                work.complete(photos)
-            except (KeyboardInterrupt, ConnectionError, TimeoutError):
-                say("\nStopped. What is done is kept, and the same command goes on from there")
-                raise
-            finally:
-                if output.backup:
-                    say(f"Earlier files are kept in {output.backup}")
-            seconds = time.perf_counter() - start
-
-    print(f"{count(work.matches, 'match', 'matches')} in {count(work.pairs, 'pair')} of {count(work.photos, 'photo')}")
-    if work.photos_reused:
-        print(
-            f"{count(work.photos_reused, 'photo')} and {count(work.pairs_reused, 'pair')} were done by an earlier run"
-        )
-    print(f"{work.model} ({work.computed_by}), {seconds:.2f} s")
-    print(f"Saved {options.out}")
-    if fault:
+    done = match_photo_set(request, connect, progress)
+    print(f"{count(done.matches, 'match', 'matches')} in {count(done.pairs, 'pair')} of {count(done.photos, 'photo')}")
+    if done.photos_reused:
+        reused = f"{count(done.photos_reused, 'photo')} and {count(done.pairs_reused, 'pair')}"
+        print(f"{reused} were done by an earlier run")
+    print(f"{done.model} ({done.computed_by}), {done.seconds:.2f} s\nSaved {options.out}")
+    if options.source.is_file() and (fault := progress.skipped.get(options.source.name)):
         raise BadInput(f"{options.source} {fault}")
     require_none_skipped(progress.skipped)
-
-
-def _is_video(options: argparse.Namespace) -> bool:
-    source: Path = options.source
-    if not source.exists():
-        raise BadInput(f"{source} does not exist; give a folder of photos, or a video file")
-    if source.is_dir() and options.every:
-        raise BadInput(f"--every is for a video, and {source} is a folder; leave it out")
-    return not source.is_dir()
-
-
-def _format(options: argparse.Namespace, is_video: bool) -> "Format":
-    cameras = {name: value for name in CAMERA_OPTIONS if (value := getattr(options, name)) is not None}
-    if options.format == "colmap":
-        from matchserve.photo_sets.formats.colmap import Colmap
-
-        return Colmap(**{"camera_mode": "single" if is_video else "auto"} | cameras)
-    if cameras:
-        raise BadInput(f"--{next(iter(cameras)).replace('_', '-')} is for --format colmap; add that, or leave it out")
-    if options.format == "hloc":
-        from matchserve.photo_sets.formats.hloc import Hloc
-
-        return Hloc()
-    from matchserve.photo_sets.formats.npz import Npz
-
-    return Npz()
-
-
-def _photo_set(options: argparse.Namespace, folder: Path, frames: list[str] | None, progress: "Progress") -> "PhotoSet":
-    from matchserve.photo_sets import pairing
-    from matchserve.photo_sets.folder import find_photos
-    from matchserve.photo_sets.pairs_file import read_pairs, turns_by_photo
-
-    if options.pairs:
-        listed = read_pairs(options.pairs, folder, progress)
-        turns = turns_by_photo(listed, options.pairs)
-        return pairing.PhotoSet(folder, list(turns), pairing.listed(pair.names for pair in listed), turns)
-    chosen = pairing.exhaustive if options.exhaustive else pairing.sequential(options.sequential)
-    return pairing.PhotoSet(folder, frames or find_photos(folder, progress), chosen)

@@ -18,7 +18,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete. Missing folders are made."""
+    """`atomic_write` for a path that the user gave: missing folders are made, and errors name the remedy."""
     target = Path(path).expanduser()
     try:
         if target.exists() and not target.is_file():
@@ -30,13 +30,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         target.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
-        try:
-            with successor_of(target.stat() if target.exists() else None, unfinished) as file:
-                yield file
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with atomic_write(target, target.parent, target.stat() if target.exists() else None) as file:
+            yield file
     except OSError as error:
         if error.errno in DISK_FULL:
             raise MatchserveError(f"cannot write {path}: the disk is full; free some space") from error
@@ -44,18 +39,26 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def successor_of(old: os.stat_result | None, unfinished: Path) -> Iterator[BinaryIO]:
-    """Creates `unfinished`, which at no moment lets in anyone whom the old file kept out."""
-    with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, 0o600 if old else 0o666)) as file:
-        if old:
-            mode = stat.S_IMODE(old.st_mode)
-            if hasattr(os, "fchown"):
-                try:
-                    os.fchown(file.fileno(), -1 if os.geteuid() else old.st_uid, old.st_gid)
-                except OSError:
-                    # The group's rights would go to another group.
-                    mode &= ~stat.S_IRWXG
-            # FAT and some network drives have no modes.
-            with contextlib.suppress(OSError):
-                unfinished.chmod(mode)
-        yield file
+def atomic_write(target: Path, scratch: Path, old: os.stat_result | None) -> Iterator[BinaryIO]:
+    """A new file in the folder `scratch`, which is renamed to `target` if the block ends well.
+
+    It has the owner and the mode of `old` from the start, so it never lets in anyone whom the old file kept out.
+    """
+    unfinished = scratch / f".{uuid.uuid4().hex}.part"
+    try:
+        with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, 0o600 if old else 0o666)) as file:
+            if old:
+                mode = stat.S_IMODE(old.st_mode)
+                if hasattr(os, "fchown"):
+                    try:
+                        os.fchown(file.fileno(), -1 if os.geteuid() else old.st_uid, old.st_gid)
+                    except OSError:
+                        # The group's rights would go to another group.
+                        mode &= ~stat.S_IRWXG
+                # FAT and some network drives have no modes.
+                with contextlib.suppress(OSError):
+                    unfinished.chmod(mode)
+            yield file
+        unfinished.replace(target)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from matchserve.photo_sets.metrics import pose_auc
+from matchserve.photo_sets.evaluation.metrics import pose_auc
 from support import scene
 from support.running import matchserve
 

@@ -18,7 +18,7 @@ from PIL import Image
 from tritonclient.grpc import model_config_pb2
 
 from matchserve import AsyncClient, Client, InputError, MatchserveError, ServerUnavailable, Tls
-from matchserve.photo_sets.store import Store
+from matchserve.photo_sets.output.store import ResultStore
 from matchserve.transport import addresses, retries
 from matchserve.transport.connection import Connection
 from matchserve.transport.failures import Cause, FailedCall
@@ -71,7 +71,7 @@ def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_p
 
     options = "--exhaustive", "--max-keypoints", 64
     assert pairs(folder, tmp_path / "alone", url, *options).returncode == 0
-    place, stored, add_matches, matched = own_port(), count(1), Store.add_matches, []
+    place, stored, add_matches, matched = own_port(), count(1), ResultStore.add_matches, []
 
     with running_server(repository, place, only=FOR_SETS) as victim, Client(victim.url, reconnect_seconds=0.2) as brief:
         patient = Client(victim.url, reconnect_seconds=300)
@@ -90,7 +90,7 @@ def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_p
                 process.suspend()
                 threading.Timer(0.3, process.kill).start()
 
-        monkeypatch.setattr(Store, "add_matches", add_and_kill)
+        monkeypatch.setattr(ResultStore, "add_matches", add_and_kill)
         result = pairs(folder, tmp_path / "together", f"{url},{victim.url}", *options)
         assert result.returncode == 0, result.stderr
         assert files("together") == files("alone")

@@ -1,1 +1,1 @@
-"""Matching and evaluating many photos: what `matchserve pairs` and `matchserve eval` are made of."""
+"""What `matchserve pairs` and `matchserve eval` are made of. Start reading at `job.py`."""

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from matchserve.photo_sets import evaluation
+from matchserve.photo_sets.evaluation import scoring
 from support import authors
 from support.compare import (
     agreement,
@@ -26,7 +26,7 @@ MODEL = "superglue-outdoor"
 @pytest.fixture(scope="module")
 def scannet(url, data):
     """The report of `matchserve eval`, and the matches that it scored, by the names of their photos."""
-    scored, score = {}, evaluation._score
+    scored, score = {}, scoring._score
 
     def score_and_keep(pair, truth, sides, matches):
         scored[tuple(pair.names)] = matches
@@ -34,7 +34,7 @@ def scannet(url, data):
 
     words = "eval", data / "scannet/images", "--pairs", data / "scannet/pairs.txt", "--resize", 640, 480
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "_score", score_and_keep)
+        patch.setattr(scoring, "_score", score_and_keep)
         result = matchserve_here(*words, "--url", url, "--model=superglue-indoor", "--json")
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout), scored

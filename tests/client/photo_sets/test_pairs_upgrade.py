@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from matchserve.photo_sets import store
-from matchserve.photo_sets.output import open_output
+from matchserve.photo_sets.output import store
+from matchserve.photo_sets.output.folder import open_output
 from support.running import FIXTURES
 from support.sets import FORMATS, arrays_in, backed_up, files_in, rows_of, run_pairs
 

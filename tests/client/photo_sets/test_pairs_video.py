@@ -8,7 +8,7 @@ import cv2
 import pytest
 from PIL import Image
 
-from matchserve.photo_sets.containers import is_truncated
+from matchserve.photo_sets.inputs.truncation import is_truncated
 from support.sets import files_in, run_pairs
 
 FRAMES = 40

@@ -19,13 +19,14 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from matchserve import Features, InputError, MatchserveError, View, npz
 from matchserve.files import replacing
-from matchserve.photo_sets import pairing, store
+from matchserve.photo_sets import pairing
 from matchserve.photo_sets.formats import MatchedPair, Photos, hloc
 from matchserve.photo_sets.formats.npz import FileNames
 from matchserve.photo_sets.formats.snapping import counterparts
-from matchserve.photo_sets.name_order import in_natural_order
-from matchserve.photo_sets.output import open_output
-from matchserve.photo_sets.pairs_file import read_pairs, turns_by_photo
+from matchserve.photo_sets.inputs.name_order import in_natural_order
+from matchserve.photo_sets.inputs.pairs_file import read_pairs, turns_by_photo
+from matchserve.photo_sets.output import store
+from matchserve.photo_sets.output.folder import open_output
 from matchserve.photo_sets.progress import Progress
 
 PLAIN = ["a.jpg", "sub/b.PNG", "sub/café_写真.jpg"]
@@ -87,6 +88,23 @@ def test_any_text_is_read_or_refused_by_name(folder, pieces):
     else:
         assert listed[0].names == ("a.jpg", "sub/b.PNG")
         assert {name for pair in listed for name in pair.names} <= {*PLAIN, *AWKWARD, *progress.skipped}
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1 a.jpg 2 b.jpg\n2 b.jpg a.jpg", [("1 a.jpg", "2 b.jpg"), ("2 b.jpg", "a.jpg")]),
+        ("0 a.jpg b.gif\n1 b.gif a.jpg", [("a.jpg", "b.gif"), ("b.gif", "a.jpg")]),
+        ('"a.jpg copy.jpg",a.jpg,the same place by the old lake', [("a.jpg copy.jpg", "a.jpg")]),
+    ],
+)
+def test_a_list_is_split_alike_whichever_photos_exist(tmp_path, text, names):
+    for name in names[0]:
+        (tmp_path / name).touch()
+    assert [pair.names for pair in read(tmp_path, text)] == names
+    for name in "a.jpg", "1 a.jpg", "b.jpg", "0 a.jpg", "1 b.gif", "copy.jpg":
+        (tmp_path / name).touch()
+    assert [pair.names for pair in read(tmp_path, text)] == names
 
 
 def test_decimal_commas(folder):
@@ -210,13 +228,13 @@ def test_a_file_that_appears_or_changes_during_a_run_is_kept(tmp_path):
     with open_output(tmp_path) as output:
         output.write("a.npz", b"first")
         output.write("a.npz", b"second")
-        output.working_copy("features.h5").write_text("ours")
         assert output.backup is None
-        for name in "a.npz", "b.npz", "features.h5":
-            (tmp_path / name).write_text(f"the user's {name}")
+        with output.appending("features.h5") as copy:
+            copy.write_text("ours")
+            for name in "a.npz", "b.npz", "features.h5":
+                (tmp_path / name).write_text(f"the user's {name}")
         output.write("a.npz", b"third")
         output.write("b.npz", b"third")
-        output.install(["features.h5"])
     assert {path.read_text() for path in output.backup.iterdir()} == {
         "the user's a.npz",
         "the user's b.npz",
@@ -308,15 +326,13 @@ def test_files_have_superglues_names_unless_they_would_clash():
     assert file_names.of(("a.jpg", "b_c.jpg")) != file_names.of(("a_b.jpg", "c.jpg"))
 
 
-def test_a_store_that_is_killed_keeps_what_was_committed(tmp_path):
+def test_a_store_that_is_killed_keeps_what_was_committed(tmp_path, monkeypatch):
     """With more uncommitted than SQLite holds in memory, so that it has begun to change the file."""
     features = Features(np.ones((999, 2)), np.ones(999), np.ones((256, 999)), (9, 9), View((9, 9), np.eye(2, 3)))
     with open_output(tmp_path / "running") as output:
-        for keys in "ab", "cdefgh":
-            output.store.commit()
-            output.store.begin()
-            for key in keys:
-                output.store.add_features(key, features)
+        for key in "abcdefgh":
+            monkeypatch.setattr(store, "SECONDS_BETWEEN_COMMITS", 0 if key == "a" else 1000)
+            output.store.add_features(key, features)
         shutil.copytree(tmp_path / "running", tmp_path / "killed")
     assert (tmp_path / "killed/.matchserve/store.db").stat().st_size > 4 * features.descriptors.nbytes
     with open_output(tmp_path / "killed") as output:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from matchserve.errors import InputError
-from matchserve.photo_sets.output import Output
+from matchserve.photo_sets.output.folder import OutputFolder
+from matchserve.photo_sets.output.store import ResultStore
 from matchserve.photo_sets.pairing import NamePair, PhotoSet
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.store import Store
 from matchserve.results import Features, Floats, Indices
 
 
@@ -19,7 +19,7 @@ class Photos:
 
     folder: Path
     ids: Mapping[str, int]
-    store: Store
+    store: ResultStore
 
     @property
     def names(self) -> list[str]:
@@ -44,7 +44,7 @@ class Format:
     name: ClassVar[str]
     # The files of fixed names that each run writes anew, and those that it adds to.
     files: ClassVar[tuple[str, ...]] = ()
-    added_to: ClassVar[tuple[str, ...]] = ()
+    appended_files: ClassVar[tuple[str, ...]] = ()
     holds_self_pairs: ClassVar[bool] = True
 
     def __init__(self) -> None:
@@ -60,22 +60,22 @@ class Format:
                 raise InputError(f"the name {name!r} is not UTF-8, as {self.name}'s must be; rename it") from error
 
     def owns(self, file: str) -> bool:
-        return file in self.files or file in self.added_to
+        return file in self.files or file in self.appended_files
 
-    def pair_files(self, output: Output, photo_set: PhotoSet | None) -> Iterable[str]:
+    def pair_files(self, output: OutputFolder, photo_set: PhotoSet | None) -> Iterable[str]:
         """The existing files that these pairs would replace, or that any of a video's might."""
         return ()
 
-    def recognises(self, output: Output) -> bool:
+    def recognises(self, output: OutputFolder) -> bool:
         """Whether the files that it adds to came from runs into this folder, however they have been edited."""
         return False
 
-    def earlier_pairs(self, photos: Photos, output: Output, *, outdated: bool) -> PhotoSet | None:
+    def stale_pairs(self, photos: Photos, output: OutputFolder, *, outdated: bool) -> PhotoSet | None:
         """The pairs in its files that this run must match again, because the build or one of their photos changed."""
         return None
 
-    def admit(self, photos: Photos, output: Output, progress: Progress) -> None:
+    def prepare(self, photos: Photos, output: OutputFolder, progress: Progress) -> None:
         """Skip the photos that it cannot take. This comes before `write`."""
 
-    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
+    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         raise NotImplementedError

@@ -21,9 +21,9 @@ from matchserve.ordered import in_order
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.formats.colmap_database import Camera, Database, Image, UnusableDatabase, open_database
 from matchserve.photo_sets.formats.snapping import counterparts
-from matchserve.photo_sets.output import Output
+from matchserve.photo_sets.output.folder import OutputFolder
+from matchserve.photo_sets.output.store import keypoints_digest
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.store import keypoints_digest
 from matchserve.results import Indices
 
 with needing("colmap", "--format colmap"):
@@ -63,7 +63,7 @@ _Job = tuple[_Side, _Side, NDArray[np.uint32]]
 
 class Colmap(Format):
     name = "colmap"
-    added_to = (DATABASE,)
+    appended_files = (DATABASE,)
     holds_self_pairs = False
 
     def __init__(
@@ -78,13 +78,13 @@ class Colmap(Format):
         self.options = {"camera_mode": camera_mode, "camera_model": self._reader.camera_model}
         self.options |= {"camera_params": self._reader.camera_params} if self._reader.camera_params else {}
         self._import = _Import({}, {}, {})
-        # For each photo whose keypoints are not those in the database, the index there of each, or -1.
+        # Where a photo's keypoints are not those in the database, this gives the index there of each, or -1.
         self._snapped: dict[str, Indices] = {}
         self._verification = pycolmap.TwoViewGeometryOptions()
-        # Seeded, so that a resumed run writes the same database as an unbroken one.
+        # With a seed, a resumed run writes the same database as an unbroken one.
         self._verification.ransac.random_seed = 0
 
-    def recognises(self, output: Output) -> bool:
+    def recognises(self, output: OutputFolder) -> bool:
         if not (output.folder / DATABASE).is_file():
             return False
         known = output.store.ids_by_keypoints(HALF_PIXEL)
@@ -93,7 +93,7 @@ class Colmap(Format):
             return any(keypoints_digest(keypoints) in known for keypoints in held if keypoints is not None)
         return False
 
-    def admit(self, photos: Photos, output: Output, progress: Progress) -> None:
+    def prepare(self, photos: Photos, output: OutputFolder, progress: Progress) -> None:
         held: dict[str, Image] = {}
         if output.exists(DATABASE):
             with open_database(output.folder / DATABASE) as database:
@@ -139,20 +139,18 @@ class Colmap(Format):
         with open_database(path) as database:
             return _Import(database.images(), database.cameras(), database.positions())
 
-    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
-        is_new = not output.exists(DATABASE)
-        path = output.working_copy(DATABASE) if is_new else output.folder / DATABASE
-        with open_database(path, writing=True) as database:
+    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
+        in_place = contextlib.nullcontext(output.folder / DATABASE)
+        target = in_place if output.exists(DATABASE) else output.appending(DATABASE)
+        with target as path, open_database(path, writing=True) as database:
             jobs = self._jobs(database, self._add_photos(database, photos), pairs)
             with contextlib.closing(in_order(self._verify, jobs, 2 * (os.cpu_count() or 1))) as verified:
                 for (first, second, matches), geometry in verified:
                     database.add_pair((first.image_id, second.image_id), matches, geometry)
-        if is_new:
-            output.install([DATABASE])
 
     def _add_photos(self, database: Database, photos: Photos) -> dict[str, Image]:
         images, imported = database.images(), self._import
-        # From the ids of the import's cameras to the database's.
+        # This maps the ids of the import's cameras to the database's.
         camera_ids = {
             image.camera_id: images[name].camera_id for name, image in imported.images.items() if name in images
         }

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from matchserve.errors import InputError
 from matchserve.extras import needing
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
-from matchserve.photo_sets.output import Output
+from matchserve.photo_sets.output.folder import OutputFolder
+from matchserve.photo_sets.output.store import keypoints_digest
 from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, PhotoSet, listed
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.store import keypoints_digest
 from matchserve.photo_sets.turning import turns_of
 
 with needing("hloc", "--format hloc"):
@@ -25,13 +25,13 @@ with needing("hloc", "--format hloc"):
 
 FEATURES, MATCHES, PAIRS = "features.h5", "matches.h5", "pairs.txt"
 VERSION_ATTRIBUTE, FORMAT_VERSION = "matchserve_format_version", 1
-# The oldest with indexed groups, which stay quick however many pairs there are.
+# This is the oldest layout with indexed groups, which stay quick however many pairs there are.
 LAYOUT = ("v108", "v110")
 MOST_BLANKS = 2 * LARGEST_BLOCK
 # Features are written between the pairs, while the server has work.
 PAIRS_FOR_EACH_PHOTO = 32
 
-# For h5py's low-level calls. With the usual ones, writing a pair takes longer than matching it on a GPU.
+# These serve h5py's low-level calls. With the usual ones, writing a pair takes longer than matching it on a GPU.
 LINKS, GROUPS, DATASETS = map(h5py.h5p.create, (h5py.h5p.LINK_CREATE, h5py.h5p.GROUP_CREATE, h5py.h5p.DATASET_CREATE))
 LINKS.set_char_encoding(h5py.h5t.CSET_UTF8)
 # Without times, the same matches make the same file.
@@ -43,7 +43,7 @@ _type_of = cache(h5py.h5t.py_create)
 class Hloc(Format):
     name = "hloc"
     files = (PAIRS,)
-    added_to = (FEATURES, MATCHES)
+    appended_files = (FEATURES, MATCHES)
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Hloc(Format):
                     f"hloc would file the matches of both {other} and {name} as {_group(name)}; rename one"
                 )
 
-    def recognises(self, output: Output) -> bool:
+    def recognises(self, output: OutputFolder) -> bool:
         try:
             if output.exists(MATCHES):
                 with _open(output.folder / MATCHES, "r") as matches:
@@ -78,7 +78,7 @@ class Hloc(Format):
         except OSError:
             return False
 
-    def earlier_pairs(self, photos: Photos, output: Output, *, outdated: bool) -> PhotoSet | None:
+    def stale_pairs(self, photos: Photos, output: OutputFolder, *, outdated: bool) -> PhotoSet | None:
         self._held, self._is_outdated = _held_photos(output), outdated
         self._pairs = list(_held_pairs(output, self._held))
         self.check(list(dict.fromkeys([*self._held, *photos.names])))
@@ -94,7 +94,7 @@ class Hloc(Format):
         turns = {name: turns_of(view) for name, view in views.items() if view}
         return PhotoSet(photos.folder, names, listed(pairs), turns)
 
-    def admit(self, photos: Photos, output: Output, progress: Progress) -> None:
+    def prepare(self, photos: Photos, output: OutputFolder, progress: Progress) -> None:
         changed = self._changed(photos)
         known = output.store.ids_by_keypoints() if changed else {}
         for name in sorted(changed):
@@ -107,15 +107,19 @@ class Hloc(Format):
         shared = self._held.keys() & photos.ids.keys()
         return {name for name in shared if keypoints_digest(photos.keypoints(name)) != self._held[name]}
 
-    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
+    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         unwritten = [name for name in reversed(photos.names) if name in self._stale or name not in self._held]
         dropped = {pair for pair in self._pairs if not self._stale.isdisjoint(pair)}
         # The pairs that stay in the file, as long as this run has not listed them.
         others = dict.fromkeys(pair for pair in self._pairs if pair not in dropped)
-        with output.rewriting(PAIRS) as listing:
+        with (
+            output.writing(PAIRS) as listing,
+            output.appending(MATCHES) as matches_path,
+            output.appending(FEATURES) as features_path,
+        ):
             with (
-                _open(output.working_copy(FEATURES), "a") as features,
-                _open(output.working_copy(MATCHES), "a") as matches,
+                _open(features_path, "a") as features,
+                _open(matches_path, "a") as matches,
                 contextlib.closing(_MatchTable(matches)) as table,
                 (output.scratch / "listed").open("w+b") as lines,
             ):
@@ -141,16 +145,15 @@ class Hloc(Format):
                 shutil.copyfileobj(lines, listing)
             if self._stale:
                 # In this order, old matches never stand beside new features.
-                output.set_aside([MATCHES, FEATURES])
+                output.back_up([MATCHES, FEATURES])
                 progress.note(
                     f"Replaced the features of {len(self._stale)} of the photos in {FEATURES}, and their matches"
                     + (f", less {len(dropped)} pairs whose other photo is missing" if dropped else "")
                     + f". A model that was made from the old files needs those, which are in {output.backup}"
                 )
-            output.install(self.added_to)
 
 
-def _held_photos(output: Output) -> dict[str, bytes]:
+def _held_photos(output: OutputFolder) -> dict[str, bytes]:
     held = {}
 
     def visit(path: str, item: object) -> None:
@@ -164,7 +167,7 @@ def _held_photos(output: Output) -> dict[str, bytes]:
     return held
 
 
-def _held_pairs(output: Output, names: Iterable[str]) -> Iterator[NamePair]:
+def _held_pairs(output: OutputFolder, names: Iterable[str]) -> Iterator[NamePair]:
     name_of = {_group(name): name for name in names}
     if output.exists(MATCHES):
         with _open(output.folder / MATCHES, "r") as file:

@@ -15,7 +15,7 @@ from itertools import chain, islice
 
 from matchserve.ordered import in_order
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
-from matchserve.photo_sets.output import Output
+from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, PhotoSet
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import npz_bytes
@@ -44,14 +44,14 @@ class Npz(Format):
     def owns(self, file: str) -> bool:
         return file == INDEX or file.endswith(ENDING)
 
-    def pair_files(self, output: Output, photo_set: PhotoSet | None) -> Iterable[str]:
+    def pair_files(self, output: OutputFolder, photo_set: PhotoSet | None) -> Iterable[str]:
         present = {path.name for path in output.folder.glob(f"*{ENDING}")}
         if photo_set is None or not present:
             return filter(OF_TWO_FRAMES.fullmatch, present)
         pairs = photo_set.pairing(photo_set.names, LARGEST_BLOCK)
         return present.intersection(map(FileNames(photo_set.names).of, pairs))
 
-    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: Output, progress: Progress) -> None:
+    def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         file_names = FileNames(photos.names)
 
         # Each is written many times over.
@@ -69,7 +69,7 @@ class Npz(Format):
 
         files = map(prepared, pairs)
         groups = iter(lambda: list(islice(files, FILES_IN_A_GROUP)), [])
-        with output.rewriting(INDEX) as index, contextlib.closing(in_order(save, groups, GROUPS_AT_ONCE)) as rows:
+        with output.writing(INDEX) as index, contextlib.closing(in_order(save, groups, GROUPS_AT_ONCE)) as rows:
             output.remove([INDEX])
             index.writelines(map(_line, chain([COLUMNS], chain.from_iterable(rows))))
 

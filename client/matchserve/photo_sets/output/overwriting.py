@@ -1,21 +1,20 @@
 """Decides whether a run may write into its folder, and clears its way.
 
-A run replaces only what runs wrote and nobody has changed, and a folder never mixes the results of two recipes.
+A run replaces only what runs wrote and nobody has changed, and a folder never mixes two models or settings.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from matchserve.errors import InputError
 from matchserve.photo_sets.formats import Format
-from matchserve.photo_sets.frames import FRAMES, numbered_frames
-from matchserve.photo_sets.output import BACKUPS, Output
+from matchserve.photo_sets.inputs.frames import FRAMES, numbered_frames
+from matchserve.photo_sets.output.folder import BACKUPS, OutputFolder
+from matchserve.photo_sets.output.provenance import UNKNOWN_VIDEO, Provenance, changed_options
 from matchserve.photo_sets.pairing import PhotoSet
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.recipe import UNKNOWN_VIDEO, Recipe, changed_options
 
 SUMMARY = "run.json"
 
@@ -26,24 +25,30 @@ class Video:
     every: int
 
 
-class Claim:
+class OverwritePlan:
     """Call `require_free`, then `require_unmixed`, which change nothing; then `clear` before writing, and `finish`."""
 
     def __init__(
-        self, output: Output, form: Format, progress: Progress, video: Video | None = None, *, overwrite: bool = False
+        self,
+        output: OutputFolder,
+        form: Format,
+        progress: Progress,
+        video: Video | None = None,
+        *,
+        overwrite: bool = False,
     ) -> None:
         self.output, self.form = output, form
         self._progress, self._video, self._overwrite = progress, video, overwrite
-        self._recipe = self._finished = output.store.recipe()
-        # Existing files that this run writes anew, those that must go first, and those that must be kept elsewhere.
+        self._provenance = self._finished = output.store.provenance()
+        # The run writes the first of these files anew. The others must be deleted or backed up before it writes.
         self._replaced: set[str] = set()
         self._to_remove: list[str] = []
-        self._to_set_aside: list[str] = []
-        # Whether the format's files are of another build.
+        self._to_back_up: list[str] = []
+        # This becomes true if another build of the model computed the format's files.
         self.is_outdated = False
 
     def require_free(self, photo_set: PhotoSet | None) -> None:
-        """`photo_set` is None while a video's frames are not saved yet."""
+        """Refuse to replace the user's own files. `photo_set` is None until a video's frames are saved."""
         output, form = self.output, self.form
         if photo_set and not self._video:
             self._require_other_input(photo_set)
@@ -52,20 +57,21 @@ class Claim:
         if self._overwrite:
             return
         foreign = sorted(name for name in self._replaced if not output.is_ours(name))
-        present = list(filter(output.exists, form.added_to))
+        present = list(filter(output.exists, form.appended_files))
         if present and not form.recognises(output):
             foreign = present + foreign
         if foreign:
+            more = f" (and {len(foreign) - 1} more)" if len(foreign) > 1 else ""
             raise InputError(
-                f"{_listed(output.folder, foreign)} exists and matchserve did not write it, or it has been changed "
+                f"{output.folder / foreign[0]}{more} exists and matchserve did not write it, or it has been changed "
                 f"since; move it, choose another --out, or add --overwrite, which moves it to {BACKUPS}"
             )
 
     def require_unmixed(self, model: str, fingerprint: str, settings: Mapping[str, Any]) -> None:
-        output, form, old = self.output, self.form, self._recipe
-        new = Recipe(model, json.loads(json.dumps(settings)), self._video.digest if self._video else "")
+        output, form, old = self.output, self.form, self._provenance
+        new = Provenance(model, json.loads(json.dumps(settings)), self._video.digest if self._video else "")
         recorded = output.recorded()
-        mixed = self._of_other_recipes(new, recorded)
+        mixed = self._incompatible_files(new, recorded)
         self._to_remove = [name for name in mixed if name not in (SUMMARY, *form.files)]
         if old.video == UNKNOWN_VIDEO:
             self._to_remove += [name for name in recorded if name.startswith(f"{FRAMES}/")]
@@ -81,20 +87,20 @@ class Claim:
             )
         if self.is_outdated:
             # Left in place, a pair's file would pass for a new one.
-            pair_files = [name for name in own if name not in (*form.files, *form.added_to)]
-            self._to_set_aside = self._not_replaced(pair_files)
+            pair_files = [name for name in own if name not in (*form.files, *form.appended_files)]
+            self._to_back_up = self._not_replaced(pair_files)
             self._to_remove += pair_files
         if self._overwrite:
-            self._to_set_aside += form.added_to
+            self._to_back_up += form.appended_files
             self.is_outdated = False
 
         new = replace(new, options={**options, form.name: form.options})
         self._finished = replace(new, builds={**builds, form.name: fingerprint})
-        self._recipe = replace(new, builds={**builds, form.name: "" if self.is_outdated else fingerprint})
+        self._provenance = replace(new, builds={**builds, form.name: "" if self.is_outdated else fingerprint})
 
-    def _of_other_recipes(self, new: Recipe, recorded: list[str]) -> list[str]:
+    def _incompatible_files(self, new: Provenance, recorded: list[str]) -> list[str]:
         """The files that cannot stay beside this run's. Without --overwrite, it must replace every one."""
-        form, old = self.form, self._recipe
+        form, old = self.form, self._provenance
         other_frames = sorted(set(self._frames(wanted=False)).intersection(recorded))
         differences = [*old.differences(new), *["another --every"] * bool(other_frames)]
         other_options = list(changed_options(old.options.get(form.name, form.options), form.options))
@@ -114,15 +120,15 @@ class Claim:
         return [name for name in names if self._video or name not in self._replaced]
 
     def clear(self) -> None:
-        removed, aside, self._to_remove, self._to_set_aside = self._to_remove, self._to_set_aside, [], []
+        removed, aside, self._to_remove, self._to_back_up = self._to_remove, self._to_back_up, [], []
         if removed or aside:
             self.output.remove([SUMMARY, *self.form.files])
-        self.output.set_aside(aside)
+        self.output.back_up(aside)
         self.output.remove(removed)
-        self.output.store.set_recipe(self._recipe)
+        self.output.store.set_provenance(self._provenance)
 
     def finish(self) -> None:
-        self.output.store.set_recipe(self._finished)
+        self.output.store.set_provenance(self._finished)
 
     def _frames(self, *, wanted: bool) -> list[str]:
         if not self._video:
@@ -141,7 +147,3 @@ class Claim:
                         f"{photo_set.folder / name} is a frame that a run into {folder} saved; "
                         "give the video, or choose another --out"
                     )
-
-
-def _listed(folder: Path, names: Sequence[str]) -> str:
-    return f"{folder / names[0]}{f' (and {len(names) - 1} more)' if len(names) > 1 else ''}"

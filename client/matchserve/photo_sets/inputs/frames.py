@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from matchserve.photo_sets.store import STORE, has_frames
+from matchserve.photo_sets.output.store import STORE, has_frames
 
 FRAMES = "frames"
 FRAME_NAME = re.compile(r"(\d{6,})\.jpg")

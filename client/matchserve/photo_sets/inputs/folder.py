@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 from matchserve.errors import InputError
-from matchserve.photo_sets.frames import saved_frames
-from matchserve.photo_sets.name_order import in_natural_order
+from matchserve.photo_sets.inputs.frames import saved_frames
+from matchserve.photo_sets.inputs.name_order import in_natural_order
 from matchserve.photo_sets.progress import Progress
 
 USUAL_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")

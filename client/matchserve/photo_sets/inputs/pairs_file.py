@@ -1,6 +1,8 @@
-"""Reads a list of pairs: hloc's two columns, or SuperGlue's 38 fields, however it was typed or saved."""
+"""Reads a list of pairs: hloc's two columns, or SuperGlue's 4 or 38 fields.
 
-import csv
+Every line has one grammar, `ROW`. A name ends at its suffix or its closing quote, so it may hold spaces and commas.
+"""
+
 import io
 import json
 import math
@@ -9,91 +11,88 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 
 from matchserve.errors import InputError
-from matchserve.photo_sets.folder import SUFFIXES
+from matchserve.photo_sets.inputs.folder import SUFFIXES
 from matchserve.photo_sets.progress import Progress
 
-# After the names: two rotations, two 3x3 camera matrices, and a 4x4 pose.
+# After the names come two rotations, two 3x3 camera matrices, and a 4x4 pose.
 TRUTH_FIELDS = 36
 # Retrieval tools add a score or a label. More than this is ground truth with something missing.
 MOST_IGNORED_FIELDS = 4
 # Past these a file is no list of pairs, and may be gigabytes of something else.
 LONGEST_LINE, MOST_HEADERS = 1_000_000, 100
-QUARTER_TURNS, DEGREES = {"0", "1", "2", "3"}, {"90", "180", "270", "-90"}
-PHOTO_SUFFIX = "(?i:" + "|".join(map(re.escape, SUFFIXES)) + ")"
-SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-ZERO_WIDTH = "\ufeff\u200b"
-QUOTES = "\"'\u2018\u2019\u201c\u201d"
-NAME_END = re.compile(rf"{PHOTO_SUFFIX}[{QUOTES}]?(?=[\s,;]|$)")
+TURN = re.compile(r"[0-3]([.,]0*)?([eE][+-]?0+)?")
+TURN_OR_DEGREES = re.compile(r"[0-3]|-?90|180|270")
+QUOTES, SEPARATOR = "\"'\u2018\u2019\u201c\u201d", r"\s,;|"
+SUFFIX = "(?i:" + "|".join(map(re.escape, SUFFIXES)) + ")"
+# With a suffix that is not a usual one for photos, a name cannot hold separators.
+NAME = rf'"[^"]*{SUFFIX}\s*"|[^{SEPARATOR}].*?{SUFFIX}[{QUOTES}]?|(?:\d+ +)?[^{SEPARATOR}]+\.[a-zA-Z]\w{{1,3}}"?'
+ROW = re.compile(rf"[{SEPARATOR}]*({NAME})([{SEPARATOR}]+)({NAME})(?![^{SEPARATOR}#])(.*)")
+# pandas and R start each row with its number.
+ROW_NUMBER = re.compile(rf'"?\d+"?[{SEPARATOR}]+')
+# A spreadsheet's error, such as #DIV/0!, is a field and not a comment.
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
 
 
 @dataclass(frozen=True, slots=True)
 class ListedPair:
     line: int
     names: tuple[str, str]
-    # The quarter turns anticlockwise that stand each photo upright, where the file gives any.
-    turns: tuple[int, int] = (0, 0)
-    # Both camera matrices and the pose, row by row, where the file gives them.
-    truth: tuple[float, ...] = ()
+    # These quarter turns anticlockwise stand each photo upright.
+    turns: tuple[int, int]
+    # Both camera matrices and the pose are here, row by row, if the file gives them.
+    truth: tuple[float, ...]
 
 
 def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]:
     """Photos that the list names and the folder lacks are reported as skipped."""
     find = cache(partial(_find, folder))
-    pairs: list[ListedPair] = []
+    rows: dict[int, list[str]] = {}
     headers: dict[str, int] = {}
-    # For each pair that has further columns and no ground truth, its index and the first two of them.
-    columns: list[tuple[int, list[str]]] = []
     for number, line in enumerate(_lines(path), 1):
-        if not line.strip(' \t,;"') or line in headers:
+        row = _split(line)
+        # A photo's name may start with #.
+        if not line.strip(' \t,;"') or line in headers or (line.startswith("#") and not (row and find(row[0]))):
             continue
-        reading = None
-        for fields in _readings(line):
-            if len(fields) >= 2 and find(fields[0]) and find(fields[1]):
-                reading = fields
-                break
-            if len(fields) >= 2 and all(find(field) or _is_photo(field) for field in fields[:2]):
-                # Where a photo is missing, the reading that finds the other one names it best.
-                reading = max(reading or fields, fields, key=lambda one: any(map(find, one[:2])))
-        if line.startswith("#") and not (reading and find(reading[0])):
-            continue
-        if reading is None and not pairs and not re.search(PHOTO_SUFFIX, line):
+        if row:
+            rows[number] = row
+        elif rows or re.search(SUFFIX, line):
+            raise InputError(
+                f"{path}, line {number} does not start with two photos' names: {line[:100]!r}; give one pair to a line"
+            )
+        elif len(headers) < MOST_HEADERS:
             headers[line] = number
-            if len(headers) > MOST_HEADERS:
-                break
-            continue
+        else:
+            break
+    if not rows:
+        first = next((f" (line {number} is {line[:100]!r})" for line, number in headers.items()), "")
+        raise InputError(f"{path} holds no pairs{first}; give two photos' file names on each line")
+
+    # The file as a whole says whether its rows are numbered, and whether they have rotations or retrieval scores.
+    firsts, seconds = ([ROW_NUMBER.match(row[side]) for row in rows.values()] for side in (0, 1))
+    is_numbered = all(firsts) and not (any(seconds) and all(found and found[0][-1] == " " for found in firsts))
+    has_turns = _are_rotations([row[2:4] for row in rows.values() if len(row) >= 4])
+    pairs = []
+    for number, (first, second, *rest) in rows.items():
+        typed = ROW_NUMBER.sub("", first, 1) if is_numbered else first, second
+        first, second = (find(name) or _relative(folder, name) for name in map(_unquoted, typed))
         try:
-            if reading is None:
-                raise InputError(f"does not start with two photos' names: {line[:100]!r}; give one pair to a line")
-            names = [find(field) or _relative(folder, field) for field in reading[:2]]
-            if outside := [name for name in names if name.startswith(("/", "../"))]:
+            if outside := [name for name in (first, second) if name.startswith(("/", "../"))]:
                 raise InputError(f"names {outside[0]}, which is outside {folder}; give a folder that holds every photo")
-            if 0 < len(reading[2:]) <= MOST_IGNORED_FIELDS:
-                columns.append((len(pairs), reading[2:4]))
-            pairs.append(ListedPair(number, (names[0], names[1]), *_after_names(reading[2:])))
+            pairs.append(ListedPair(number, (first, second), *_after_names(rest, has_turns)))
         except InputError as error:
             raise InputError(f"{path}, line {number} {error}") from error
 
-    if not pairs:
-        first = next((f" (line {number} is {line[:100]!r})" for line, number in headers.items()), "")
-        raise InputError(f"{path} holds no pairs{first}; give two photos' file names on each line")
     if not any(all(map(find, pair.names)) for pair in pairs):
         missing = next(name for name in pairs[0].names if not find(name))
         raise InputError(
             f"{path}, line {pairs[0].line} names {missing}, which is not in {folder}, and no other pair is there "
             "either; give the folder that the names start from"
         )
-    if _are_rotations([fields for _, fields in columns if len(fields) == 2]):
-        for index, fields in columns:
-            try:
-                pairs[index] = replace(pairs[index], turns=_turns(fields))
-            except InputError as error:
-                raise InputError(f"{path}, line {pairs[index].line} {error}") from error
     for line, number in headers.items():
         progress.note(f"Taking line {number} of {path} for a header: {line[:60]!r}")
     for pair in pairs:
@@ -127,51 +126,24 @@ def _lines(path: Path) -> Iterator[str]:
                     )
                 # The bytes that could not be decoded fail here, on their own line.
                 line.encode()
-                yield line.strip().strip(f"{ZERO_WIDTH}\x1a").strip()
+                yield re.sub("[\ufeff\u200b\x1a]", "", line).strip()
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}); give a text file with a pair on each line") from error
     except UnicodeError as error:
         raise InputError(f"{path}, line {max(number, 1)} is not UTF-8; save the file as UTF-8 text") from error
 
 
-def _readings(line: str) -> Iterator[list[str]]:
-    """Ways to split a line into fields. Names may hold spaces, commas and #, so the folder decides between them."""
-    yield _tidied(line.split())
-    texts = dict.fromkeys([line, re.sub(r"\s#.*", "", line).rstrip()])
-    # pandas and R start each row with its number.
-    rows = [text[found.end() :] for text in texts if (found := re.match(r'"?\d+"?[\t,;| ]', text))]
-    for text in *texts, *rows:
-        yield from _delimited(text)
-        yield from _split_at_suffixes(text)
+def _split(line: str) -> list[str]:
+    """Both names as they were typed, and the fields after them. It is empty if the line is no pair."""
+    if not (row := ROW.fullmatch(line)):
+        return []
+    # A comma separates fields if it separates the names. Otherwise it belongs to a number.
+    field = r'"[^"]*"|[^\s;|,]+' if "," in row[2] else r'"[^"]*"|[^\s;|]+'
+    return [row[1], row[3], *filter(None, map(_unquoted, re.findall(field, COMMENT.sub("", row[4]))))]
 
 
-def _delimited(text: str) -> Iterator[list[str]]:
-    for delimiter in "\t,;| ":
-        try:
-            yield _tidied(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), []))
-        except csv.Error:
-            continue
-
-
-def _split_at_suffixes(text: str) -> Iterator[list[str]]:
-    ends = [found.end() for found in islice(NAME_END.finditer(text), 2)]
-    if len(ends) == 2:
-        second = re.sub(r"^[\s,;]+", "", text[ends[0] : ends[1]])
-        yield _tidied([text[: ends[0]], second, *re.split(r"[\s,;]+", text[ends[1] :])])
-
-
-def _tidied(fields: Sequence[str]) -> list[str]:
-    kept = [text for field in fields if (text := field.strip().strip(ZERO_WIDTH))]
-    kept = [text[1:-1] if text[0] in QUOTES and text[-1] in QUOTES else text for text in kept]
-    for index, text in enumerate(kept[2:], 2):
-        if "#" in text and not SPREADSHEET_ERROR.fullmatch(text):
-            return [*kept[:index], *text.partition("#")[0].split()]
-    return kept
-
-
-def _is_photo(field: str) -> bool:
-    """By its look alone. A suffix in the middle, or a row's number in front, means that it was split wrongly."""
-    return field.lower().endswith(SUFFIXES) and not re.search(rf'{PHOTO_SUFFIX}[\s,;|]|^"?\d+"?[\t,;|]', field)
+def _unquoted(field: str) -> str:
+    return field[1:-1].replace('""', '"').strip() if field[0] in QUOTES and field[-1] in QUOTES else field
 
 
 def _relative(folder: Path, field: str, *, backslashes: bool = True) -> str:
@@ -192,11 +164,12 @@ def _find(folder: Path, field: str) -> str | None:
     return next((name for name in spellings if os.path.isfile(folder / name)), None)  # noqa: PTH113 - Path's raises
 
 
-def _after_names(fields: Sequence[str]) -> tuple[tuple[int, int], tuple[float, ...]]:
-    if any(map(_is_photo, fields)):
-        raise InputError("names more than two photos; give one pair to a line")
-    if len(fields) <= MOST_IGNORED_FIELDS:
-        return (0, 0), ()
+def _after_names(fields: Sequence[str], has_turns: bool) -> tuple[tuple[int, int], tuple[float, ...]]:
+    if any(field.lower().endswith(SUFFIXES) for field in fields):
+        raise InputError("names more than two photos; give one pair to a line, and quote a name with two suffixes")
+    # The words of a label do not count.
+    if sum(not field.isalpha() for field in fields) <= MOST_IGNORED_FIELDS:
+        return _turns(fields) if has_turns and fields else (0, 0), ()
     if len(fields) != TRUTH_FIELDS:
         raise InputError(
             f"has {len(fields) + 2} fields; give two names, or the 38 fields name0 name1 rot0 rot1 K0 K1 T_0to1"
@@ -206,9 +179,8 @@ def _after_names(fields: Sequence[str]) -> tuple[tuple[int, int], tuple[float, .
 
 
 def _are_rotations(columns: Sequence[Sequence[str]]) -> bool:
-    """The same columns may hold a retrieval tool's scores, so the whole list decides."""
-    whole = [re.fullmatch(r"[0-3]([.,]0*)?([eE][+-]?0+)?", field) for fields in columns for field in fields]
-    return any(set(fields) <= QUARTER_TURNS | DEGREES for fields in columns) or (bool(whole) and all(whole))
+    plain = any(all(map(TURN_OR_DEGREES.fullmatch, fields)) for fields in columns)
+    return plain or (bool(columns) and all(TURN.fullmatch(field) for fields in columns for field in fields))
 
 
 def _turns(fields: Sequence[str]) -> tuple[int, int]:

@@ -5,36 +5,36 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from matchserve.errors import InputError, MatchserveError
-from matchserve.files import DISK_FULL, successor_of
-from matchserve.photo_sets.store import STORE, Store, open_store
+from matchserve.files import DISK_FULL, atomic_write
+from matchserve.photo_sets.output.store import STORE, ResultStore, open_store
 
 BACKUPS = ".matchserve-backups"
-# Takes each file's digest before the file appears. The store commits too seldom, and a killed run must know its files.
+# A file's digest goes here before the file appears. The store commits too seldom for a killed run to know its files.
 JOURNAL = "journal"
 # HDF5 and SQLite do not always pass on the system's error, so a failure with less left is put down to the disk.
 LEAST_FREE_BYTES = 2**20
 SQLITE_FILES = ("", "-wal", "-shm", "-journal")
 
 
-class Output:
-    def __init__(self, folder: Path, store: Store, scratch: Path, journal: BinaryIO) -> None:
-        self.folder, self.store = folder, store
-        # For files that are not complete yet.
-        self.scratch = scratch
-        # Where this run has put files that it may not destroy, once there are any.
+class OutputFolder:
+    """Files are named by their path from `folder`, and `scratch` holds those that are not complete yet."""
+
+    def __init__(self, folder: Path, store: ResultStore, scratch: Path, journal: BinaryIO) -> None:
+        self.folder, self.store, self.scratch = folder, store, scratch
+        # This is set once the run has had to move a file that it may not destroy.
         self.backup: Path | None = None
         self._journal, self._backing_up = journal, threading.Lock()
         self._written = store.outputs()
-        self._copied: dict[str, tuple[int, int] | None] = {}
-        # Of the files that this run has taken away, whose successors get their permissions.
+        # A file that this run has taken away passes its permissions on to the next of that name.
         self._gone: dict[str, os.stat_result | None] = {}
 
     def exists(self, name: str) -> bool:
@@ -50,25 +50,22 @@ class Output:
         return path.is_file() and not path.is_symlink() and (name, file_digest(path)) in self._written
 
     def record(self, name: str, digest: str = "") -> None:
-        """Without a digest, for what is added to and never replaced."""
+        """Note that a run wrote this file. One that is only ever appended to needs no digest."""
         line = json.dumps([name, digest]).encode() + b"\n"
         while line:
             line = line[self._journal.write(line) :]
         self._written.add((name, digest))
 
     def write(self, name: str, content: bytes) -> None:
-        """From any thread. A file that is right already is left alone."""
-        target, unfinished = self.folder / name, self.scratch / f"thread-{threading.get_ident()}"
-        digest, exists = hashlib.sha256(content).hexdigest(), os.path.lexists(target)
+        """Write a whole file, from any thread. One that is right already is left alone."""
+        target, digest = self.folder / name, hashlib.sha256(content).hexdigest()
         if (name, digest) not in self._written:
             self.record(name, digest)
-        if exists and target.is_file() and file_digest(target) == digest:
-            return
-        with successor_of(self._status(name) if exists else self._gone.get(name), unfinished) as file:
-            file.write(content)
-        if exists and not self.is_ours(name):
-            self.set_aside([name])
-        unfinished.replace(target)
+        if not (target.is_file() and file_digest(target) == digest):
+            with atomic_write(target, self.scratch, self._status(name)) as file:
+                file.write(content)
+                if self.exists(name) and not self.is_ours(name):
+                    self.back_up([name])
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -76,10 +73,10 @@ class Output:
                 self._gone[name] = self._status(name)
                 (self.folder / name).unlink()
             else:
-                self.set_aside([name])
+                self.back_up([name])
 
-    def set_aside(self, names: Iterable[str], *, copy: bool = False) -> None:
-        """Into the backup. A database's journals go with it, or SQLite would apply them to the next of that name."""
+    def back_up(self, names: Iterable[str], *, copy: bool = False) -> None:
+        """Move or copy files. A database's journals go too, or SQLite would apply them to the next of that name."""
         with_journals = (name + end for name in names for end in (SQLITE_FILES if name.endswith(".db") else [""]))
         for name in filter(self.exists, with_journals):
             with self._backing_up:
@@ -95,30 +92,26 @@ class Output:
                 (self.folder / name).rename(target)
 
     @contextlib.contextmanager
-    def rewriting(self, name: str) -> Iterator[BinaryIO]:
-        """For a file that is written bit by bit. It appears once the block has ended well."""
-        with successor_of(self._status(name), self.scratch / name) as file:
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        """A file to write bit by bit, which appears once the block has ended well."""
+        with atomic_write(self.folder / name, self.scratch, self._status(name)) as file:
             yield file
-        self.record(name, file_digest(self.scratch / name))
-        self.remove([name])
-        (self.scratch / name).replace(self.folder / name)
+            file.flush()
+            self.record(name, file_digest(Path(file.name)))
+            self.remove([name])
 
-    def working_copy(self, name: str) -> Path:
-        """Of a file to add to, and empty if there is none. `install` puts it back."""
-        self._copied[name] = self._version(name)
-        with successor_of(self._status(name), self.scratch / name):
-            if self._copied[name]:
-                shutil.copyfile(self.folder / name, self.scratch / name)
-        return self.scratch / name
-
-    def install(self, names: Sequence[str]) -> None:
-        for name in names:
+    @contextlib.contextmanager
+    def appending(self, name: str) -> Iterator[Path]:
+        """A copy of a file, or an empty one, which takes its place once the block has ended well."""
+        copied = self._version(name)
+        with atomic_write(self.folder / name, self.scratch, self._status(name)) as file:
+            if copied:
+                shutil.copyfile(self.folder / name, file.name)
+            yield Path(file.name)
             self.record(name)
             # Another program may have written to it meanwhile, or left a journal without its database.
-            version = self._version(name)
-            if version is None or version != self._copied.get(name):
-                self.set_aside([name])
-            (self.scratch / name).replace(self.folder / name)
+            if copied is None or self._version(name) != copied:
+                self.back_up([name])
 
     def _status(self, name: str) -> os.stat_result | None:
         return (self.folder / name).stat() if (self.folder / name).is_file() else self._gone.get(name)
@@ -139,7 +132,7 @@ def file_digest(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_output(folder: Path) -> Iterator[Output]:
+def open_output(folder: Path) -> Iterator[OutputFolder]:
     work = (folder / STORE).parent
     try:
         work.mkdir(parents=True, exist_ok=True)
@@ -148,18 +141,18 @@ def open_output(folder: Path) -> Iterator[Output]:
     scratch, journal = work / "unfinished", work / JOURNAL
     with _naming_a_full_disk(folder), open_store(folder / STORE) as store:
         shutil.rmtree(scratch, ignore_errors=True)
-        _take_in(journal, store)
+        _replay_journal(journal, store)
         scratch.mkdir()
         try:
-            # Here too, since clearing up frees space.
+            # The disk is looked at before the scratch folder is cleared, which frees space.
             with _naming_a_full_disk(folder), journal.open("ab", buffering=0) as file:
-                yield Output(folder, store, scratch, file)
+                yield OutputFolder(folder, store, scratch, file)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-            _take_in(journal, store)
+            _replay_journal(journal, store)
 
 
-def _take_in(journal: Path, store: Store) -> None:
+def _replay_journal(journal: Path, store: ResultStore) -> None:
     with contextlib.suppress(FileNotFoundError), journal.open("rb") as file:
         # A line that was cut off belongs to a file that never appeared.
         store.add_outputs(json.loads(line) for line in file if line.startswith(b"[") and line.endswith(b"]\n"))
@@ -173,11 +166,10 @@ def _naming_a_full_disk(folder: Path) -> Iterator[None]:
     except (InputError, ConnectionError, TimeoutError):
         raise
     except Exception as error:
-        causes = error, error.__cause__
-        if not (
-            any(getattr(cause, "errno", None) in DISK_FULL or "disk is full" in str(cause) for cause in causes)
-            or shutil.disk_usage(folder).free < LEAST_FREE_BYTES
-        ):
+        # SQLite says so in words, and before Python 3.11 it gives no code.
+        is_full = isinstance(error.__cause__, sqlite3.Error) and "disk is full" in str(error.__cause__)
+        is_full |= any(getattr(cause, "errno", None) in DISK_FULL for cause in (error, error.__cause__))
+        if not is_full and shutil.disk_usage(folder).free >= LEAST_FREE_BYTES:
             raise
         raise MatchserveError(
             f"cannot write to {folder}: the disk is full; free some space, and the same command goes on from there"

@@ -9,19 +9,19 @@ UNKNOWN_VIDEO = "unknown"
 
 
 @dataclass(frozen=True)
-class Recipe:
-    # None stands for what is not recorded, and agrees with anything.
+class Provenance:
+    """None stands for what is not recorded, and agrees with anything."""
+
     model: str | None = None
     settings: Mapping[str, Any] | None = None
-    # The digest of the video, or "" for photos.
+    # This is the digest of the video, or "" for photos.
     video: str | None = None
-    # By format, the fingerprint of the build that computed its files, or "" while that is in doubt.
+    # Each format has the fingerprint of the build that computed its files ("" while in doubt), and its own options.
     builds: Mapping[str, str] = field(default_factory=dict)
-    # By format, its own options.
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def differences(self, wanted: "Recipe") -> Iterator[str]:
-        """Each continues "the results are of"."""
+    def differences(self, wanted: "Provenance") -> Iterator[str]:
+        """How these results differ from the wanted ones, in words that follow "holds results of"."""
         if self.video not in (None, wanted.video) and not (self.video == UNKNOWN_VIDEO and wanted.video):
             yield "photos" if not self.video else "another video" if wanted.video else "a video"
         if self.model not in (None, wanted.model):

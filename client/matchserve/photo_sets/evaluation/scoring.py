@@ -13,10 +13,10 @@ import numpy as np
 from matchserve.client import Client
 from matchserve.errors import InputError, require_one_build
 from matchserve.ordered import in_order
-from matchserve.photo_sets import metrics
+from matchserve.photo_sets.evaluation import metrics
+from matchserve.photo_sets.evaluation.metrics import Array, Truth
 from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings
-from matchserve.photo_sets.metrics import Array, Truth
-from matchserve.photo_sets.pairs_file import ListedPair
+from matchserve.photo_sets.inputs.pairs_file import ListedPair, read_pairs
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import Features, Matches
 
@@ -35,15 +35,17 @@ class Score:
     keypoints1: int
     matches: int
     correct: int
-    # In degrees. None where no pose was found.
+    # This is in degrees, or None where no pose was found.
     pose_error: float | None
 
 
-def truths_of(pairs: Sequence[ListedPair], path: Path) -> list[Truth]:
+def read_ground_truth(path: Path, folder: Path, progress: Progress) -> list[tuple[ListedPair, Truth]]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; give the one that holds the photos")
     truths = []
-    for pair in pairs:
+    for pair in read_pairs(path, folder, progress):
         try:
-            truths.append(Truth.from_fields(pair.truth))
+            truths.append((pair, Truth.from_fields(pair.truth)))
         except InputError as error:
             raise InputError(f"{path}, line {pair.line} {error}") from error
     return truths

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import sqlite3
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,17 +15,19 @@ from pathlib import Path
 import numpy as np
 
 from matchserve.errors import InputError, MatchserveError
-from matchserve.photo_sets.recipe import Recipe
+from matchserve.photo_sets.output.provenance import Provenance
 from matchserve.results import Features, Floats, Indices, Matches, View
 
 STORE = ".matchserve/store.db"
 FORMAT_VERSION = 2
 FLOATS, INDICES = "<f4", "<i2"
-# Under a GPU server's cache, so that features are dropped here first, and sent again without a miss.
+# This is less than a GPU server's cache, so that features are dropped here first, and sent again without a miss.
 LOADED_BYTES = 180 * 10**6
-# What Python spends on a photo's features, so that those without keypoints count too.
+# Python spends this much on a photo's features, even if they have no keypoints.
 ENTRY_BYTES = 2000
 FLUSH_BYTES = 4 * 10**6
+# This is the most work that kill -9 loses. A commit for each pair would take as long as a GPU takes to match it.
+SECONDS_BETWEEN_COMMITS = 0.5
 # Descriptors come last, so that keypoints are read without them.
 VERSION_1 = """
 CREATE TABLE features (
@@ -36,7 +39,7 @@ CREATE TABLE matches (
 );
 CREATE TABLE outputs (name TEXT PRIMARY KEY);
 """
-# `written` has every content that a file has had from us. What `outputs` names moves there as it is adopted.
+# `written` has every content that a file has had from us. What `outputs` names moves there in the migration.
 VERSION_2 = """
 CREATE TABLE written (name BLOB, digest TEXT, PRIMARY KEY (name, digest)) WITHOUT ROWID;
 CREATE TABLE recipe (id INTEGER PRIMARY KEY, facts TEXT);
@@ -48,12 +51,12 @@ PairKey = tuple[int, int, str]
 
 
 @contextlib.contextmanager
-def open_store(path: Path) -> Iterator["Store"]:
-    """For this process alone, until the block ends."""
+def open_store(path: Path) -> Iterator["ResultStore"]:
+    """Open and migrate a store, and lock out other processes until the block ends."""
     try:
         with (
             contextlib.ExitStack() as after_closing,
-            contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database,
+            contextlib.closing(sqlite3.connect(path, timeout=0)) as database,
         ):
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -67,8 +70,11 @@ def open_store(path: Path) -> Iterator["Store"]:
             database.executescript("PRAGMA journal_mode = DELETE; BEGIN EXCLUSIVE; COMMIT;")
             if steps := "".join(MIGRATIONS[version:]):
                 database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
-            # Closing any descriptor of the file would release SQLite's lock on it.
-            yield Store(database, after_closing.enter_context(_flushing(path)))
+            try:
+                # Closing any descriptor of the file would release SQLite's lock on it.
+                yield ResultStore(database, after_closing.enter_context(_flushing(path)))
+            finally:
+                database.commit()
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
             raise InputError(f"another run is using {path}; wait for it, or choose another --out") from error
@@ -87,7 +93,7 @@ def has_frames(path: Path) -> bool:
                 return True
             if database.execute("PRAGMA user_version").fetchone() == (1,):
                 return False
-            return bool(_recipe(database).video)
+            return bool(_provenance(database).video)
     except sqlite3.DatabaseError:
         # A run is writing to it.
         return True
@@ -113,23 +119,21 @@ def _flushing(path: Path) -> Iterator[Callable[[int], None]]:
         yield added
 
 
-class Store:
-    def __init__(self, database: sqlite3.Connection, added: Callable[[int], None]) -> None:
-        self._database, self._added = database, added
+class ResultStore:
+    """Features by a key that says what they were computed from, and matches by the ids of their features."""
+
+    def __init__(self, database: sqlite3.Connection, flush: Callable[[int], None]) -> None:
+        self._database, self._flush, self._commit_due = database, flush, 0.0
         # The least recently used comes first.
         self._loaded: OrderedDict[int, Features] = OrderedDict()
         self._loaded_bytes = 0
         (self._last_earlier_pair,) = database.execute("SELECT coalesce(max(id), 0) FROM matches").fetchone()
 
-    def begin(self) -> None:
-        """What is added from now on is lost unless `commit` follows."""
-        self._database.execute("BEGIN")
-
-    def commit(self) -> None:
-        self._database.commit()
-
-    def roll_back(self) -> None:
-        self._database.rollback()
+    def _added(self, size: int) -> None:
+        self._flush(size)
+        if time.monotonic() >= self._commit_due:
+            self._database.commit()
+            self._commit_due = time.monotonic() + SECONDS_BETWEEN_COMMITS
 
     def feature_ids(self) -> dict[str, int]:
         return dict(self._database.execute("SELECT key, id FROM features"))
@@ -216,29 +220,29 @@ class Store:
         return {(os.fsdecode(name), digest) for name, digest in self._database.execute("SELECT * FROM written")}
 
     def add_outputs(self, outputs: Iterable[Sequence[str]]) -> None:
-        self.roll_back()
         with self._database:
-            self.begin()
             rows = ((os.fsencode(name), digest) for name, digest in outputs)
             self._database.executemany("INSERT OR IGNORE INTO written VALUES (?, ?)", rows)
 
-    def undigested_outputs(self) -> list[str]:
+    def version_1_outputs(self) -> list[str]:
         return [name for (name,) in self._database.execute("SELECT name FROM outputs")]
 
-    def forget_undigested_outputs(self) -> None:
-        self._database.execute("DELETE FROM outputs")
+    def forget_version_1_outputs(self) -> None:
+        with self._database:
+            self._database.execute("DELETE FROM outputs")
 
-    def recipe(self) -> Recipe:
-        return _recipe(self._database)
+    def provenance(self) -> Provenance:
+        return _provenance(self._database)
 
-    def set_recipe(self, recipe: Recipe) -> None:
-        if recipe != self.recipe():
-            self._database.execute("REPLACE INTO recipe VALUES (1, ?)", (json.dumps(dataclasses.asdict(recipe)),))
+    def set_provenance(self, provenance: Provenance) -> None:
+        if provenance != self.provenance():
+            self._database.execute("REPLACE INTO recipe VALUES (1, ?)", (json.dumps(dataclasses.asdict(provenance)),))
+        self._database.commit()
 
 
-def _recipe(database: sqlite3.Connection) -> Recipe:
+def _provenance(database: sqlite3.Connection) -> Provenance:
     row = database.execute("SELECT facts FROM recipe").fetchone()
-    return Recipe(**json.loads(row[0])) if row else Recipe()
+    return Provenance(**json.loads(row[0])) if row else Provenance()
 
 
 def _size(features: Features) -> int:

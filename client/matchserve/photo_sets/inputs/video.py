@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from matchserve.errors import InputError
 from matchserve.extras import needing
-from matchserve.photo_sets.containers import is_truncated
-from matchserve.photo_sets.frames import FRAMES, frame_name
-from matchserve.photo_sets.output import Output
+from matchserve.photo_sets.inputs.frames import FRAMES, frame_name
+from matchserve.photo_sets.inputs.truncation import is_truncated
+from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.progress import Progress
 
-# Read when OpenCV first opens a video. FFmpeg's own complaints would bury ours.
+# OpenCV reads these when it first opens a video. FFmpeg's own complaints would bury ours.
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
 os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
 
@@ -26,22 +25,10 @@ EXPECTED_SHARE = 0.95
 MOST_LOST_IN_A_ROW = 1000
 
 
-@dataclass(frozen=True)
-class Frames:
-    # Of the files in the output's frames folder, which carry each frame's number from 0.
-    names: list[str]
-    # What is missing from the video, as the rest of a sentence about it.
-    fault: str | None
-
-
-def require_video(video: Path) -> None:
-    _open(video).release()
-
-
-def _open(video: Path) -> cv2.VideoCapture:
+def open_video(video: Path) -> cv2.VideoCapture:
     if not video.is_file():
         raise InputError(f"{video} is not a regular file; save the video first")
-    # An absolute path, so that FFmpeg takes no part of a name for a protocol.
+    # Given an absolute path, FFmpeg takes no part of a name for a protocol.
     path = str(video.absolute())
     if path != path.encode(errors="replace").decode():
         raise InputError(f"the path {path!r} is not UTF-8, as OpenCV needs it to be; rename it")
@@ -53,8 +40,9 @@ def _open(video: Path) -> cv2.VideoCapture:
     return capture
 
 
-def save_frames(video: Path, every: int, output: Output, progress: Progress) -> Frames:
-    capture = _open(video)
+def save_frames(video: Path, every: int, output: OutputFolder, progress: Progress) -> list[str]:
+    """The names of the saved frames. If some of the video is missing, `progress.skipped` says so under its name."""
+    capture = open_video(video)
     try:
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
         promised = max(int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
@@ -87,7 +75,9 @@ def save_frames(video: Path, every: int, output: Output, progress: Progress) -> 
     if len(names) < 2:
         remedy = "give a smaller --every" if number >= 1 else "give a folder of photos, or a video file"
         raise InputError(f"{video} gave {'one frame' if names else 'no frames'}, and a pair takes two; {remedy}")
-    return Frames(names, fault and f"{fault}; copy it again, then add --overwrite")
+    if fault:
+        progress.skipped[video.name] = f"{fault}; copy it again, then add --overwrite"
+    return names
 
 
 def _grab(capture: cv2.VideoCapture) -> Iterator[int]:

@@ -1,0 +1,1 @@
+"""Scores a model on pairs with known cameras, for `matchserve eval`."""

@@ -1,0 +1,1 @@
+"""Reads what the user gives: a folder of photos, a video, a list of pairs."""
