@@ -5,6 +5,7 @@ import json
 
 from matchserve_cli import serving
 from matchserve_cli.common import count, require_none_skipped, user_path
+from matchserve_cli.pairs import connector
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from matchserve import Client
     from matchserve.photo_sets.evaluation.scoring import evaluate, read_ground_truth
     from matchserve.photo_sets.progress import Progress
 
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
-    connection = serving.client_options(options)
-    pairs = read_ground_truth(options.pairs, options.folder, progress)
-    with (
-        serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model),
-        Client(url, **connection) as client,
-    ):
+    connect, pairs = connector(options), read_ground_truth(options.pairs, options.folder, progress)
+    with connect() as (client, model):
         report = evaluate(client, model, settings, options.folder, pairs, progress)
 
     if options.json:
@@ -42,8 +38,7 @@ def run(options: argparse.Namespace) -> None:
         totals = f"{count(report['matches'], 'match', 'matches')} in {count(report['pairs'], 'pair')}"
         print(f"{report['model']} ({report['computed_by']}), {totals}")
         figures = {f"Pose AUC@{degrees}": area for degrees, area in report["auc"].items()}
-        for name, figure in (
-            figures | {"Precision": report["precision"], "Matching score": report["matching_score"]}
-        ).items():
+        figures |= {"Precision": report["precision"], "Matching score": report["matching_score"]}
+        for name, figure in figures.items():
             print(f"{name:<15}{figure:6.2f}")
     require_none_skipped(progress.skipped)

@@ -4,10 +4,14 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import TYPE_CHECKING
 
 from matchserve_cli import serving
 from matchserve_cli.common import count, require_none_skipped, user_path
 from matchserve_runtime.errors import BadInput
+
+if TYPE_CHECKING:
+    from matchserve.photo_sets.job import Connect
 
 CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params")
 
@@ -48,8 +52,21 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def run(options: argparse.Namespace) -> None:
+def connector(options: argparse.Namespace) -> "Connect":
+    """The options are checked now, and the server is started when the result is called."""
     from matchserve import Client
+
+    connection = serving.client_options(options)
+
+    @contextlib.contextmanager
+    def connect() -> Iterator[tuple[Client, str | None]]:
+        with serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model), Client(url, **connection) as client:
+            yield client, model
+
+    return connect
+
+
+def run(options: argparse.Namespace) -> None:
     from matchserve.photo_sets.job import PairsRequest, match_photo_set
     from matchserve.photo_sets.progress import Progress
 
@@ -59,14 +76,8 @@ def run(options: argparse.Namespace) -> None:
         cameras={name: given[name] for name in CAMERA_OPTIONS if name in given},
         settings=serving.checked_settings(options),
     )
-    connection, progress = serving.client_options(options), Progress(bars=not options.no_progress)
-
-    @contextlib.contextmanager
-    def connect() -> Iterator[tuple[Client, str | None]]:
-        with serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model), Client(url, **connection) as client:
-            yield client, model
-
-    done = match_photo_set(request, connect, progress)
+    progress = Progress(bars=not options.no_progress)
+    done = match_photo_set(request, connector(options), progress)
     print(f"{count(done.matches, 'match', 'matches')} in {count(done.pairs, 'pair')} of {count(done.photos, 'photo')}")
     if done.photos_reused:
         reused = f"{count(done.photos_reused, 'photo')} and {count(done.pairs_reused, 'pair')}"

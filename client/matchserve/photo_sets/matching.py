@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import IN_FLIGHT, Client
-from matchserve.errors import InputError, require_one_build
+from matchserve.errors import BadImage, InputError, require_one_build
 from matchserve.ordered import in_order
-from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings
+from matchserve.photo_sets.extraction import extract, read_photo, split_settings
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.output.overwriting import SUMMARY, OverwritePlan
 from matchserve.photo_sets.output.store import PairKey
@@ -74,13 +74,14 @@ class SetMatcher:
         plan.clear()
 
         pairing = photo_set.pairing
-        if earlier := form.stale_pairs(Photos(photo_set.folder, ids, self._store), output, outdated=plan.is_outdated):
+        photos = Photos(photo_set.folder, ids, self._store)
+        if earlier := form.stale_pairs(photos, output, outdated=plan.is_outdated):
             pairing = joined(pairing, set(ids), earlier.pairing)
             if more := [name for name in earlier.names if name not in ids]:
                 ids |= self._extract(replace(earlier, names=more))
         if not form.holds_self_pairs:
             pairing = of_two_photos(pairing)
-        form.prepare(Photos(photo_set.folder, ids, self._store), output, progress)
+        form.prepare(photos, output, progress)
         ids = {name: one for name, one in ids.items() if name not in progress.skipped}
         names = list(ids)
         total = self._require_pairs(pairing, names)
@@ -108,35 +109,35 @@ class SetMatcher:
         """The store's id for the features of each photo that can be used."""
         known = self._store.feature_ids()
 
-        def features_of(name: str) -> tuple[str, Features | None] | UnusablePhoto:
+        def features_of(name: str) -> tuple[str, Features | None] | BadImage:
             turns = photo_set.turns.get(name, 0)
             try:
                 content = read_photo(photo_set.folder / name)
                 # Keys with a bare count of turns are of photos that were turned on top of their EXIF orientation.
                 inputs = json.dumps([self._fingerprint, self._extraction, turns and f"{turns} turns"], sort_keys=True)
                 key = hashlib.sha256(inputs.encode() + hashlib.sha256(content).digest()).hexdigest()
-                return key, None if key in known else extract(
-                    self._client, content, turns, self.model, self._extraction
-                )
-            except UnusablePhoto as error:
+                if key in known:
+                    return key, None
+                return key, extract(self._client, content, turns, self.model, self._extraction)
+            except BadImage as error:
                 return error
 
         names = [name for name in photo_set.names if name not in self._progress.skipped]
         ids = {}
         outcomes = in_order(features_of, names, min(PHOTOS_IN_FLIGHT, self._in_flight))
         with contextlib.closing(outcomes):
-            for outcome, name in zip(
-                self._progress.bar(outcomes, "Extracting", len(names), "photo"), names, strict=True
-            ):
-                if isinstance(outcome, UnusablePhoto):
-                    self._progress.skip(name, str(outcome))
+            shown = self._progress.bar(outcomes, "Extracting", len(names), "photo")
+            for outcome, name in zip(shown, names, strict=True):
+                if isinstance(outcome, BadImage):
+                    self._progress.skip(name, outcome.problem)
                     continue
                 key, features = outcome
-                if features is not None:
-                    require_one_build(self.model, self._fingerprint, features.fingerprint)
-                ids[name] = known[key] if features is None else self._store.add_features(key, features)
                 if features is None:
+                    ids[name] = known[key]
                     self._reused.add(name)
+                else:
+                    require_one_build(self.model, self._fingerprint, features.fingerprint)
+                    ids[name] = self._store.add_features(key, features)
         return ids
 
     def _match(
@@ -168,16 +169,7 @@ class SetMatcher:
                 yield matched
 
     def _summary(self, form: Format) -> bytes:
-        summary = {
-            "format_version": SUMMARY_FORMAT_VERSION,
-            "format": form.name,
-            "model": self.model,
-            "computed_by": self.summary.computed_by,
-            "fingerprint": self._fingerprint,
-            "settings": self._settings,
-            "photos": self.summary.photos,
-            "pairs": self.summary.pairs,
-            "matches": self.summary.matches,
-            "skipped": self._progress.skipped,
-        }
+        counts = {name: getattr(self.summary, name) for name in ("model", "computed_by", "photos", "pairs", "matches")}
+        summary = {"format_version": SUMMARY_FORMAT_VERSION, "format": form.name, **counts}
+        summary |= {"fingerprint": self._fingerprint, "settings": self._settings, "skipped": self._progress.skipped}
         return (json.dumps(summary, indent=1) + "\n").encode()

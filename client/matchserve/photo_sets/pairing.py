@@ -6,7 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 NamePair = tuple[str, str]
-# From the photos that could be read, and how many of them the caches hold, to their pairs. The same each time.
+# A pairing is given the photos that could be read, and how many the caches hold. It gives the same pairs each time.
 Pairing = Callable[[Sequence[str], int], Iterable[NamePair]]
 
 LARGEST_BLOCK = 128
@@ -17,7 +17,7 @@ class PhotoSet:
     folder: Path
     names: Sequence[str]
     pairing: Pairing
-    # Quarter turns anticlockwise, for the photos that a pairs file turns.
+    # A pairs file may give photos these quarter turns anticlockwise.
     turns: Mapping[str, int] = field(default_factory=dict)
 
 

@@ -14,7 +14,7 @@ SECONDS_BETWEEN_LOGGED_BARS = 10
 class Progress:
     def __init__(self, *, bars: bool = True) -> None:
         self._bars = bars
-        # What was wrong with each photo that was left out.
+        # This says what was wrong with each photo that was left out.
         self.skipped: dict[str, str] = {}
 
     def note(self, message: str) -> None:

@@ -9,25 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from matchserve.errors import BadImage
 from matchserve.extras import needing
 from matchserve.images import ImageLike, teach_pillow_heic
 from matchserve.results import Features, View
 
-# The EXIF orientation that stands for each number of quarter turns anticlockwise.
+# This EXIF orientation stands for each number of quarter turns anticlockwise.
 ORIENTATIONS = {1: 8, 2: 3, 3: 6}
-# Which way the x and y of the turned picture run in the stored one.
+# The x and y of the turned picture run this way in the stored one.
 AXES = {1: [[0, -1], [1, 0]], 2: [[-1, 0], [0, -1]], 3: [[0, 1], [-1, 0]]}
 
 
 def extract_turned(extract: Callable[[ImageLike], Features], content: bytes, turns: int) -> Features:
     teach_pillow_heic(content, "turning a HEIC photo")
-    with Image.open(io.BytesIO(content)) as photo:
-        # The base method reads only the header, where PNG's own would decode every pixel.
-        orientation = Image.Image.getexif(photo).get(ExifTags.Base.Orientation, 1)
-        if orientation == ORIENTATIONS[turns]:
-            return extract(content)
-        # A TIFF or a HEIC comes out upright, and that picture is the one that its keypoints are in.
-        pixels = _decode(photo, content)
+    try:
+        with Image.open(io.BytesIO(content)) as photo:
+            # The base method reads only the header, where PNG's own would decode every pixel.
+            is_tagged = Image.Image.getexif(photo).get(ExifTags.Base.Orientation, 1) == ORIENTATIONS[turns]
+            # A TIFF or a HEIC comes out upright, and that picture is the one that its keypoints are in.
+            pixels = None if is_tagged else _decode(photo, content)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise BadImage("image", f"cannot be decoded to be turned ({error}); save it upright, as JPEG or PNG") from error
+    if pixels is None:
+        return extract(content)
     return _turned_back(extract(np.rot90(pixels, turns)), turns, (pixels.shape[1], pixels.shape[0]))
 
 

@@ -16,7 +16,7 @@ with needing("opencv", "`matchserve eval`"):
 
 Array = NDArray[Any]
 
-# On the squared symmetric epipolar distance, in normalised coordinates.
+# This limit is on the squared symmetric epipolar distance, in normalised coordinates.
 CORRECT_BELOW = 5e-4
 RANSAC_CONFIDENCE = 0.99999
 FEWEST_FOR_A_POSE = 5
@@ -27,7 +27,7 @@ ANY_DEPTH = 1e9
 @dataclass(frozen=True)
 class Truth:
     cameras: Array  # (2, 3, 3)
-    # From the first camera's frame to the second's.
+    # These lead from the first camera's frame to the second's.
     rotation: Array
     translation: Array
 

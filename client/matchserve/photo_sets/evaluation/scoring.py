@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from matchserve.client import Client
-from matchserve.errors import InputError, require_one_build
+from matchserve.errors import BadImage, InputError, require_one_build
 from matchserve.ordered import in_order
 from matchserve.photo_sets.evaluation import metrics
 from matchserve.photo_sets.evaluation.metrics import Array, Truth
-from matchserve.photo_sets.extraction import UnusablePhoto, extract, read_photo, split_settings
+from matchserve.photo_sets.extraction import extract, read_photo, split_settings
 from matchserve.photo_sets.inputs.pairs_file import ListedPair, read_pairs
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import Features, Matches
@@ -23,7 +23,7 @@ from matchserve.results import Features, Matches
 FORMAT_VERSION = 1
 AUC_DEGREES = (5, 10, 20)
 PAIRS_IN_FLIGHT = 8
-# The inlier threshold of the pose, in the detector's pixels.
+# The pose's inlier threshold is in the detector's pixels.
 POSE_PIXELS = 1.0
 
 
@@ -72,8 +72,8 @@ def evaluate(
         for name, turns in zip(pair.names, pair.turns, strict=True):
             try:
                 sides.append(extract(client, read_photo(folder / name), turns, model, extraction))
-            except UnusablePhoto as error:
-                return name, str(error)
+            except BadImage as error:
+                return name, error.problem
         matches = client.match_features(sides[0], sides[1], model, **matching)
         require_one_build(model, fingerprint, matches.fingerprint, *(side.fingerprint for side in sides))
         computed_by.add(matches.computed_by)

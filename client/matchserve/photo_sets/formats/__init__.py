@@ -15,7 +15,7 @@ from matchserve.results import Features, Floats, Indices
 
 @dataclass(frozen=True)
 class Photos:
-    """Those that could be read. Their features stay on disk until they are asked for."""
+    """The photos that could be read. Their features stay on disk until they are asked for."""
 
     folder: Path
     ids: Mapping[str, int]
@@ -41,15 +41,15 @@ class MatchedPair:
 
 
 class Format:
+    """A run calls these methods in the order in which they stand here."""
+
     name: ClassVar[str]
-    # The files of fixed names that each run writes anew, and those that it adds to.
+    # Each run writes the first of these files anew, and appends to the others.
     files: ClassVar[tuple[str, ...]] = ()
     appended_files: ClassVar[tuple[str, ...]] = ()
     holds_self_pairs: ClassVar[bool] = True
-
-    def __init__(self) -> None:
-        # What the user chose for it. A folder keeps to one choice.
-        self.options: dict[str, Any] = {}
+    # The user chose these, and a folder keeps to one choice.
+    options: Mapping[str, Any] = {}
 
     def check(self, names: Sequence[str]) -> None:
         """Refuse photos' names that the format cannot hold, before any work is done."""

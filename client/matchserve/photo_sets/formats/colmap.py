@@ -69,14 +69,13 @@ class Colmap(Format):
     def __init__(
         self, camera_mode: str = "auto", camera_model: str = "SIMPLE_RADIAL", camera_params: str | None = None
     ) -> None:
-        super().__init__()
         self._mode = pycolmap.CameraMode.__members__[camera_mode.upper().replace("-", "_")]
         self._reader = pycolmap.ImageReaderOptions()
         self._reader.camera_model = _camera_model(camera_model)
         if camera_params is not None:
             self._reader.camera_params = _camera_params(self._reader.camera_model, camera_params)
-        self.options = {"camera_mode": camera_mode, "camera_model": self._reader.camera_model}
-        self.options |= {"camera_params": self._reader.camera_params} if self._reader.camera_params else {}
+        params = {"camera_params": self._reader.camera_params} if self._reader.camera_params else {}
+        self.options = {"camera_mode": camera_mode, "camera_model": self._reader.camera_model, **params}
         self._import = _Import({}, {}, {})
         # Where a photo's keypoints are not those in the database, this gives the index there of each, or -1.
         self._snapped: dict[str, Indices] = {}

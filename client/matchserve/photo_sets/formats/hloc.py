@@ -46,12 +46,11 @@ class Hloc(Format):
     appended_files = (FEATURES, MATCHES)
 
     def __init__(self) -> None:
-        super().__init__()
-        # What the files hold: the digest of each photo's keypoints, and the pairs.
+        # The files hold these pairs, and photos whose keypoints have these digests.
         self._held: dict[str, bytes] = {}
         self._pairs: list[NamePair] = []
         self._is_outdated = False
-        # The photos whose features in the file give way to new ones.
+        # These photos' features in the file give way to new ones.
         self._stale: set[str] = set()
 
     def check(self, names: Sequence[str]) -> None:
@@ -110,7 +109,7 @@ class Hloc(Format):
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         unwritten = [name for name in reversed(photos.names) if name in self._stale or name not in self._held]
         dropped = {pair for pair in self._pairs if not self._stale.isdisjoint(pair)}
-        # The pairs that stay in the file, as long as this run has not listed them.
+        # These pairs stay in the file, and this run has not listed them yet.
         others = dict.fromkeys(pair for pair in self._pairs if pair not in dropped)
         with (
             output.writing(PAIRS) as listing,
@@ -185,7 +184,7 @@ def _add_features(file: h5py.File, photos: Photos, name: str) -> None:
         array = np.ascontiguousarray(getattr(features, field))
         _fill(_dataset(group.id, field.encode(), array.dtype, array.shape), array)
     assert features.view
-    # One of the detector's pixels, in the photo's. hloc scales its epipolar threshold by this.
+    # hloc scales its epipolar threshold by this, the size of one of the detector's pixels.
     group["keypoints"].attrs["uncertainty"] = features.view.pixel_size.mean()
 
 
@@ -196,7 +195,7 @@ class _MatchTable:
         self._file = file.id
         self._memory = h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False, libver=LAYOUT)
         self._firsts = {name.encode() for name in file}
-        # For each count that is in use, the group in memory and its datasets. The oldest comes first.
+        # Each count that is in use has a group in memory, with its datasets. The oldest comes first.
         self._blanks: dict[int, list[Any]] = {}
 
     def close(self) -> None:

@@ -30,7 +30,7 @@ GROUPS_AT_ONCE, FILES_IN_A_GROUP = 4, 16
 # With a digest and the ending, this stays within the 255 bytes that file systems allow.
 LONGEST_STEM_BYTES = 220
 
-# Its name, its content and its row in the index.
+# A file is its name, its content and its row in the index.
 _File = tuple[str, bytes, list[str]]
 
 
@@ -53,8 +53,7 @@ class Npz(Format):
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         file_names = FileNames(photos.names)
-
-        # Each is written many times over.
+        # A photo's keypoints are written many times over.
         keypoints_of = lru_cache(2 * LARGEST_BLOCK)(photos.keypoints)
 
         def prepared(pair: MatchedPair) -> _File:

@@ -4,7 +4,7 @@ import numpy as np
 
 from matchserve.results import Floats, Indices
 
-# In the detector's pixels.
+# The radius is in the detector's pixels.
 RADIUS = 1.5
 ROWS_AT_ONCE = 256
 

@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 MP4_FIRST_BOXES, MP4_DATA_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free"), (b"mdat", b"moov", b"moof")
 MATROSKA = b"\x1a\x45\xdf\xa3"
-# The id of the object in a WMV's header that has the file's size, and where in it that lies.
+# The object with this id in a WMV's header has the file's size at this place.
 ASF_PROPERTIES, ASF_SIZE = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le, slice(24, 32)
-# The size of a transport stream's packets, and where each has its sync byte.
+# A transport stream's packets have one of these sizes, with the sync byte at this offset.
 PACKETS, SYNC = ((188, 0), (192, 4)), b"G"
 HEAD_BYTES = TAIL_BYTES = 4096
 

@@ -7,12 +7,12 @@ import json
 import os
 import sqlite3
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from cachetools import LRUCache
 
 from matchserve.errors import InputError, MatchserveError
 from matchserve.photo_sets.output.provenance import Provenance
@@ -46,7 +46,7 @@ CREATE TABLE recipe (id INTEGER PRIMARY KEY, facts TEXT);
 """
 MIGRATIONS = (VERSION_1, VERSION_2)
 
-# The two features' ids, and the settings of the matcher.
+# A pair is known by its two features' ids and the settings of the matcher.
 PairKey = tuple[int, int, str]
 
 
@@ -55,7 +55,9 @@ def open_store(path: Path) -> Iterator["ResultStore"]:
     """Open and migrate a store, and lock out other processes until the block ends."""
     try:
         with (
-            contextlib.ExitStack() as after_closing,
+            # Closing any descriptor of the file would release SQLite's lock on it, so this one is closed last.
+            path.open("ab") as file,
+            ThreadPoolExecutor(1) as thread,
             contextlib.closing(sqlite3.connect(path, timeout=0)) as database,
         ):
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -71,8 +73,7 @@ def open_store(path: Path) -> Iterator["ResultStore"]:
             if steps := "".join(MIGRATIONS[version:]):
                 database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             try:
-                # Closing any descriptor of the file would release SQLite's lock on it.
-                yield ResultStore(database, after_closing.enter_context(_flushing(path)))
+                yield ResultStore(database, lambda: thread.submit(os.fsync, file.fileno()))
             finally:
                 database.commit()
     except sqlite3.OperationalError as error:
@@ -104,33 +105,20 @@ def keypoints_digest(keypoints: Floats) -> bytes:
     return hashlib.sha256((np.asarray(keypoints, FLOATS) + 0).tobytes()).digest()
 
 
-@contextlib.contextmanager
-def _flushing(path: Path) -> Iterator[Callable[[int], None]]:
-    """Told of each addition's size, it writes them to disk meanwhile, so that a commit has little to wait for."""
-    waiting_bytes, flush = 0, None
-
-    def added(size: int) -> None:
-        nonlocal waiting_bytes, flush
-        waiting_bytes += size
-        if waiting_bytes > FLUSH_BYTES and (flush is None or flush.done()):
-            waiting_bytes, flush = 0, thread.submit(os.fsync, file.fileno())
-
-    with path.open("r+b") as file, ThreadPoolExecutor(1) as thread:
-        yield added
-
-
 class ResultStore:
     """Features by a key that says what they were computed from, and matches by the ids of their features."""
 
-    def __init__(self, database: sqlite3.Connection, flush: Callable[[int], None]) -> None:
-        self._database, self._flush, self._commit_due = database, flush, 0.0
-        # The least recently used comes first.
-        self._loaded: OrderedDict[int, Features] = OrderedDict()
-        self._loaded_bytes = 0
+    def __init__(self, database: sqlite3.Connection, start_flush: Callable[[], Future[None]]) -> None:
+        self._database, self._start_flush = database, start_flush
+        self._flush, self._unflushed_bytes, self._commit_due = start_flush(), 0, 0.0
+        self._loaded: LRUCache[int, Features] = LRUCache(LOADED_BYTES, _size)
         (self._last_earlier_pair,) = database.execute("SELECT coalesce(max(id), 0) FROM matches").fetchone()
 
     def _added(self, size: int) -> None:
-        self._flush(size)
+        """Write to the disk in the background, so that a commit has little to wait for, and commit if it is time."""
+        self._unflushed_bytes += size
+        if self._unflushed_bytes > FLUSH_BYTES and self._flush.done():
+            self._flush, self._unflushed_bytes = self._start_flush(), 0
         if time.monotonic() >= self._commit_due:
             self._database.commit()
             self._commit_due = time.monotonic() + SECONDS_BETWEEN_COMMITS
@@ -158,22 +146,14 @@ class ResultStore:
         (feature_id,) = self._database.execute("SELECT id FROM features WHERE key = ?", (key,)).fetchone()
         if is_new:
             self._added(_size(features))
-            self._keep_loaded(feature_id, features)
+            self._loaded[feature_id] = features
         return int(feature_id)
 
     def features(self, feature_id: int) -> Features:
         """The same object for as long as it stays loaded, which lets the client send it once."""
-        if feature_id in self._loaded:
-            self._loaded.move_to_end(feature_id)
-            return self._loaded[feature_id]
-        return self._keep_loaded(feature_id, self._read_features(feature_id))
-
-    def _keep_loaded(self, feature_id: int, features: Features) -> Features:
-        self._loaded[feature_id] = features
-        self._loaded_bytes += _size(features)
-        while self._loaded_bytes > LOADED_BYTES:
-            self._loaded_bytes -= _size(self._loaded.popitem(last=False)[1])
-        return features
+        if feature_id not in self._loaded:
+            self._loaded[feature_id] = self._read_features(feature_id)
+        return self._loaded[feature_id]
 
     def _read_features(self, feature_id: int) -> Features:
         query = "SELECT facts, keypoints, scores, descriptors FROM features WHERE id = ?"
