@@ -2,7 +2,6 @@
 
 import stat
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,5 +34,6 @@ def read_photo(path: Path) -> bytes:
 
 def extract(client: Client, content: bytes, turns: int, model: str, settings: Mapping[str, Any]) -> Features:
     """The detector sees the stored pixels after `turns` quarter turns anticlockwise, or else as their EXIF says."""
-    from_server = partial(client.extract, model=model, **settings)
-    return extract_turned(from_server, content, turns) if turns else from_server(content)
+    if turns:
+        return extract_turned(lambda image: client.extract(image, model, **settings), content, turns)
+    return client.extract(content, model, **settings)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from matchserve.photo_sets.output import store
-from matchserve.photo_sets.output.folder import open_output
+from matchserve.photo_sets.output.folder import file_digest, open_output
 from support.running import FIXTURES
 from support.sets import FORMATS, arrays_in, backed_up, files_in, rows_of, run_pairs
 
@@ -19,7 +19,7 @@ SHIFT = np.array([6, 4])
 FEW = "--max-keypoints=24"
 
 
-@pytest.fixture(params=["version-1", "version-2"])
+@pytest.fixture(params=["version-1", "version-2", "version-3"])
 def stored(request, tmp_path, client):
     """Each format's run has the pairs a, b and b, c, from another build than the server's."""
     shutil.unpack_archive(FIXTURES / f"{request.param}.tar.gz", tmp_path)
@@ -31,12 +31,20 @@ def stored(request, tmp_path, client):
             summary.write_text(summary.read_text().replace(fingerprint, "an earlier build"))
             with closing(sqlite3.connect(tmp_path / form / store.STORE)) as connection, connection:
                 connection.execute("UPDATE features SET key = 'earlier ' || key")
+                if request.param == "version-3":
+                    connection.execute("UPDATE recipe SET facts = replace(facts, ?, 'an earlier build')", [fingerprint])
+                    connection.execute("INSERT INTO written VALUES (?, ?)", [b"run.json", file_digest(summary)])
     return tmp_path
 
 
-def test_the_store_is_migrated_whole(stored):
+@pytest.fixture
+def store_version(request):
+    return 2 if request.node.callspec.params["stored"] == "version-3" else 1
+
+
+def test_the_store_is_migrated_whole(stored, store_version):
     path = stored / "npz" / store.STORE
-    assert rows_of(path, "pragma_user_version") == [(1,)]
+    assert rows_of(path, "pragma_user_version") == [(store_version,)]
     before = rows_of(path, "features"), rows_of(path, "matches")
     with open_output(stored / "npz") as output, np.load(stored / "npz/a_b_matches.npz") as saved:
         np.testing.assert_array_equal(output.store.features(1).keypoints, saved["keypoints0"])
@@ -46,14 +54,15 @@ def test_the_store_is_migrated_whole(stored):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_run_is_adopted_and_recomputed(stored, url, client, form):
+def test_a_run_is_adopted_and_recomputed(stored, store_version, url, client, form):
     out, options = stored / form, ("--exhaustive", FEW, f"--format={form}")
     before = files_in(out)
     result = run_pairs(url, stored / "photos", out, *options)
-    assert "Adopting the files of an earlier matchserve" in result.stderr
+    assert ("Adopting the files of an earlier matchserve" in result.stderr) == (store_version == 1)
     assert "recomputing" in result.stderr
     assert "earlier run" not in result.stdout
-    assert files_in(out / ".matchserve-backups/1") == before
+    if store_version == 1:
+        assert files_in(out / ".matchserve-backups/1") == before
 
     then, now = json.loads(before["run.json"]), json.loads((out / "run.json").read_text())
     assert then.keys() == now.keys()
@@ -69,7 +78,7 @@ def test_a_run_is_adopted_and_recomputed(stored, url, client, form):
     assert backed_up(out) == backups
 
 
-def test_keypoints_in_a_database_stay_and_new_matches_point_at_them(stored, url):
+def test_keypoints_in_a_database_stay_and_new_matches_point_at_them(stored, store_version, url):
     database = stored / "colmap/database.db"
     tables = "sqlite_master", "cameras", "images", "keypoints", "matches", "two_view_geometries"
     before = {table: rows_of(database, table) for table in tables}
@@ -87,7 +96,9 @@ def test_keypoints_in_a_database_stay_and_new_matches_point_at_them(stored, url)
     for first, second, shift in (1, 3, 2 * SHIFT), (1, 4, 2 * SHIFT), (3, 4, 0):
         moves = keypoints[first][matches[first, second][::2]] - keypoints[second][matches[first, second][1::2]]
         assert np.count_nonzero(abs(moves - shift).max(axis=1) < 1) > 0.8 * len(moves) > 8
-    assert len(rows_of(database, "frames")) == 4
+    # Only the earlier releases wrote a database with rigs and frames.
+    if store_version == 1:
+        assert len(rows_of(database, "frames")) == 4
 
 
 def test_pairs_that_the_new_run_does_not_list(stored, url):
@@ -96,7 +107,7 @@ def test_pairs_that_the_new_run_does_not_list(stored, url):
     for form in "npz", "hloc":
         run_pairs(url, stored / "photos", stored / form, "--pairs", stored / "list.txt", FEW, f"--format={form}")
     assert [path.name for path in stored.glob("npz/*.npz")] == ["a_c_matches.npz"]
-    assert {"a_b_matches.npz", "b_c_matches.npz"} < dict(backed_up(stored / "npz")).keys()
+    assert dict(backed_up(stored / "npz")).keys() - {"index.csv", "run.json"} == {"a_b_matches.npz", "b_c_matches.npz"}
     run_pairs(url, stored / "photos", stored / "fresh", "--exhaustive", FEW, "--format=hloc")
     np.testing.assert_equal(arrays_in(stored / "hloc"), arrays_in(stored / "fresh"))
 
@@ -106,6 +117,7 @@ def test_its_settings_are_known(stored, url):
     assert "holds results of --max-keypoints 24" in result.stderr
 
 
+@pytest.mark.parametrize("stored", ["version-1", "version-2"], indirect=True)
 def test_an_unfinished_run_is_adopted_but_not_the_users_file_in_it(stored, url):
     out = stored / "npz"
     for name in "run.json", "index.csv":
