@@ -38,7 +38,7 @@ PARTS = {
     "load": (ratios.SERVED, "served", []),
     "ours": (ratios.IN_PROCESS, "in_process", [""]),
     "A": ("A", "transformers_peer", [""]),
-    "B": ("B", "tensorrt_peer", ["TF32", "fp16", "fp16, Sinkhorn in fp32"]),
+    "B": ("B", "tensorrt_peer", ["TF32", "fp16"]),
     "C": ("C", "pytorch_peer", [""]),
     "kornia": ("kornia", "kornia_peer", [""]),
     "decoders": ("decoders", "decoders", [""]),

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -58,14 +58,6 @@ class Part:
     def report(self, measure: Measure, ends: NDArray[Any] | None = None, **fields: Any) -> None:
         """`ends` holds x0, y0, x1 and y1 for each match. The rest are fields of a `Result`."""
         self._send({"who": self.who, "measure": measure, "ends": None if ends is None else ends.tolist(), **fields})
-
-    def report_stages(
-        self, seconds: Mapping[str, float], photos: Mapping[str, float], pairs: int, case: Case, detail: str
-    ) -> None:
-        """From the totals of so many pairs: the seconds of each stage, and the photos that each decoder took."""
-        stages = ", ".join(f"{stage} {1000 * total / pairs:.2f}" for stage, total in seconds.items())
-        decoders = ", ".join(f"{count:.0f} photos by {decoder}" for decoder, count in photos.items() if count)
-        self.report(Measure.STAGES, case=case, detail="; ".join(filter(None, (detail, stages, decoders))))
 
     def time(
         self,

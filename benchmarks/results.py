@@ -26,10 +26,9 @@ class Measure(str, Enum):
     BATCH_ON_DEVICE = "matcher, batched, inputs on the GPU"
     BATCH_FROM_HOST = "matcher, batched, host to host"
     IMAGE_LOAD = "images under load"
-    FEATURE_LOAD = "features under load"
-    MIXED_LOAD = "features of mixed counts under load"
+    FEATURE_LOAD = "features under load, through shared memory"
+    MIXED_LOAD = "features of mixed counts under load, through shared memory"
     ARRIVALS = "images arriving at 70% of the peak rate"
-    FIRST_CALL = "a new client's first call to a new server"
     FIRST_SEEN = "first-seen count or batch size"
     MEMORY = "GPU memory of the server"
 
@@ -41,7 +40,6 @@ class Result:
     detail: str = ""
     case: Case = MAIN
     median_ms: float | None = None
-    p90_ms: float | None = None
     p99_ms: float | None = None
     first_ms: float | None = None
     pairs_per_s: float | None = None
@@ -67,7 +65,6 @@ class Result:
         forms = {
             "{:.1f} pairs/s": self.pairs_per_s,
             "{:.2f} ms": self.median_ms,
-            "p90 {:.2f}": self.p90_ms,
             "p99 {:.2f}": self.p99_ms,
             "the first time {:.2f}": self.first_ms,
             "{:.2f} GB": self.gigabytes,

@@ -16,12 +16,8 @@ def milliseconds(call: Callable[[], object]) -> float:
 def time_calls(call: Callable[[], object], seconds: float, pairs: int = 1) -> dict[str, float]:
     """`call` handles so many `pairs`, and returns once they are done. A fifth as long again warms it up."""
     _repeat(call, seconds / 5, 1)
-    times = _repeat(call, seconds, FEWEST_CALLS)
-    figures = {
-        "median_ms": statistics.median(times),
-        "p90_ms": statistics.quantiles(times, n=10, method="inclusive")[-1],
-    }
-    return figures | ({"pairs_per_s": 1000 * pairs / figures["median_ms"]} if pairs > 1 else {})
+    median = statistics.median(_repeat(call, seconds, FEWEST_CALLS))
+    return {"median_ms": median} | ({"pairs_per_s": 1000 * pairs / median} if pairs > 1 else {})
 
 
 def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> list[float]:

@@ -39,21 +39,15 @@ class InProcess:
                 self._part.time(measure, partial(self._match, jobs), _ends, count, case=case, detail=detail)
 
     def time_files(self, case: Case, count: int = 1) -> None:
-        settings, timers, calls = replace(self._defaults, **case.settings), self._pipeline.timers, []
+        settings = replace(self._defaults, **case.settings)
 
         def match() -> Any:
-            calls.append(count)
             files = [(path.read_bytes(), path.name) for path in case.photos(self._part.folder)]
-            return self._match(
-                [(*(open_photo(x, settings, name) for x, name in files), settings) for _ in range(count)]
-            )
+            jobs = [(*(open_photo(file, settings, name) for file, name in files), settings) for _ in range(count)]
+            return self._match(jobs)
 
-        match()
-        timers.reset()
-        calls.clear()
         measure, detail = (Measure.FILES, "") if count == 1 else (Measure.BATCH_FILES, f"{count} pairs a call")
         self._part.time(measure, match, _ends, count, case=case, detail=detail)
-        self._part.report_stages(timers.seconds, timers.photos, sum(calls), case=case, detail=detail)
 
     def _match(self, jobs: list[Any]) -> Any:
         return jobs[-1][:2], succeeded(self._pipeline.match(jobs).result()[-1])
@@ -72,10 +66,9 @@ def run(part: Part) -> None:
     ours = InProcess(part)
     part.wait_for_turn()
     for case in part.cases:
-        with part.attempt(Measure.FILES):
-            ours.time_files(case)
-            if part.on_gpu and case in (DRONE, MAIN):
-                ours.time_files(case, BATCH)
+        ours.time_files(case)
+        if part.on_gpu and case in (DRONE, MAIN):
+            ours.time_files(case, BATCH)
     for case in (case for case in COUNTS if case in part.cases):
         ours.time_matcher(case, 1, (Measure.FROM_HOST, Measure.ON_DEVICE))
     if part.on_gpu:

@@ -1,4 +1,4 @@
-"""Times a peer's matcher on one pair, with PyTorch's memory, stream and CUDA graphs."""
+"""Times a peer's matcher on one pair, with PyTorch's memory and stream, as a CUDA graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 
 from cases import MAIN
 from part import Part, matched_ends
-from ratios import GRAPH
 from results import Measure
 
 Tensors = dict[str, torch.Tensor]
@@ -44,34 +43,27 @@ def time_matcher(part: Part, inputs: Tensors, launch: Callable[[], Tensors], nam
         matches0 = torch.as_tensor(matched["matches0"]).cpu().numpy()[0]
         return matched_ends([arrays["keypoints0"], arrays["keypoints1"]], matches0)
 
-    def time_both_ways(start: Callable[[], Tensors], detail: str) -> None:
-        def on_device() -> Tensors:
-            matched = start()
-            stream.synchronize()
-            return matched
-
-        def from_host() -> dict[str, Any]:
-            for name in staged:
-                staged[name].numpy()[0] = arrays[name]
-                inputs[name].copy_(staged[name], non_blocking=True)
-            for name, tensor in start().items():
-                fetched[name].copy_(tensor, non_blocking=True)
-            stream.synchronize()
-            return {name: tensor.numpy().copy() for name, tensor in fetched.items()}
-
-        # The first leaves the real features on the device for the second.
-        part.time(Measure.FROM_HOST, from_host, ends, detail=detail)
-        part.time(Measure.ON_DEVICE, on_device, ends, detail=detail)
-
-    time_both_ways(launch, name)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         captured = launch()
 
-    def replay() -> Tensors:
+    def on_device() -> Tensors:
         graph.replay()
+        stream.synchronize()
         return captured
+
+    def from_host() -> dict[str, Any]:
+        for name in staged:
+            staged[name].numpy()[0] = arrays[name]
+            inputs[name].copy_(staged[name], non_blocking=True)
+        graph.replay()
+        for name, tensor in captured.items():
+            fetched[name].copy_(tensor, non_blocking=True)
+        stream.synchronize()
+        return {name: tensor.numpy().copy() for name, tensor in fetched.items()}
 
     # An empty recording must not pass for a correct one.
     captured["matches0"].fill_(-1)
-    time_both_ways(replay, f"{name}, {GRAPH}")
+    # The first leaves the real features on the device for the second.
+    part.time(Measure.FROM_HOST, from_host, ends, detail=name)
+    part.time(Measure.ON_DEVICE, on_device, ends, detail=name)

@@ -1,6 +1,5 @@
 """Ours under load from perf_analyzer, through the code of `matchserve bench`."""
 
-import contextlib
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,9 @@ import numpy as np
 
 from cases import MAIN
 from matchserve import Client, Matches
-from matchserve_bench import workloads
 from matchserve_bench.perf_analyzer import find_perf_analyzer
-from matchserve_bench.trial import Row, Trial
-from matchserve_bench.workloads import Workload
+from matchserve_bench.trial import Trial
+from matchserve_bench.workloads import WORKLOADS, Workload
 from part import Part
 from results import Measure
 
@@ -50,50 +48,27 @@ def with_mixed_counts(features: Workload) -> Workload:
     return replace(features, tensors=requests[0], further=requests[1:])
 
 
-class Load:
-    def __init__(self, part: Part, url: str) -> None:
-        self._part, self._url = part, url
-        self._executable = find_perf_analyzer(part.perf_analyzer)
-        with Client(url) as client:
-            self._images, self._features = (
-                make(client, part.model, MAIN.photos(part.folder), MAIN.settings)
-                for make in (workloads.of_images, workloads.of_features)
-            )
+def measure_load(part: Part, url: str) -> None:
+    """The accuracy beside a rate is that of the same request, sent alone: perf_analyzer drops the answers."""
+    analyzer = find_perf_analyzer(part.perf_analyzer)
+    with Client(url) as client:
+        images, features = (x(client, part.model, MAIN.photos(part.folder), MAIN.settings) for x in WORKLOADS.values())
 
-    def measure(self) -> None:
-        """The accuracy beside a rate is that of the same request, sent alone: perf_analyzer drops the answers."""
-        concurrencies = self._part.concurrencies
-        if peak := self._best(Measure.IMAGE_LOAD, self._images, False, concurrencies):
-            with self._part.attempt(Measure.ARRIVALS):
-                self._run(PoissonTrial, Measure.ARRIVALS, self._images, False, 1, SHARE_OF_PEAK * peak.throughput)
-        # Only through shared memory: else perf_analyzer spends longer on its copies of the inputs than on sending them.
-        peak = self._best(Measure.FEATURE_LOAD, self._features, True, concurrencies)
-        best = [peak.concurrency if peak else concurrencies[0]]
-        self._best(Measure.MIXED_LOAD, with_mixed_counts(self._features), True, best)
+    def run(measure: Measure, workload: Workload, concurrency: int, rate: float | None = None) -> float:
+        # Without shared memory, perf_analyzer spends longer on its copies of features than on sending them.
+        shared = workload is not images
+        kind, seconds = (PoissonTrial, POISSON_SECONDS) if rate else (Trial, SECONDS)
+        with part.attempt(measure), tempfile.TemporaryDirectory() as folder:
+            file = workload.write_input_file(Path(folder))
+            trial = kind(analyzer, url, workload, file, shared, concurrency, seconds, rate)
+            row = trial.measure(GPU_REQUEST_TIMEOUT if part.on_gpu else CPU_REQUEST_TIMEOUT)
+            figures = {"pairs_per_s": row.throughput, "median_ms": row.p50_ms, "p99_ms": row.p99_ms}
+            detail = f"Poisson, {row.requests} requests" if rate else f"{concurrency} in flight"
+            part.report(measure, None if workload.further else ends(workload.matches), detail=detail, **figures)
+            return row.throughput
+        return 0
 
-    def _best(self, measure: Measure, workload: Workload, shared: bool, concurrencies: list[int]) -> Row | None:
-        rows = []
-        for concurrency in concurrencies:
-            with self._part.attempt(measure):
-                rows.append(self._run(Trial, measure, workload, shared, concurrency, 1 / workload.seconds))
-        return max(rows, key=lambda row: row.throughput, default=None)
-
-    def _run(
-        self, kind: type[Trial], measure: Measure, workload: Workload, shared: bool, concurrency: int, rate: float
-    ) -> Row:
-        timeout = GPU_REQUEST_TIMEOUT if self._part.on_gpu else CPU_REQUEST_TIMEOUT
-        seconds = SECONDS if kind is Trial else POISSON_SECONDS
-        with contextlib.ExitStack() as stack:
-            file = workload.write_input_file(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            run = kind(self._executable, self._url, workload, file, shared, concurrency, seconds, rate)
-            row = run.measure(timeout)
-        load = f"{concurrency} in flight" if kind is Trial else f"Poisson, {row.requests} requests"
-        self._part.report(
-            measure,
-            None if workload.further else ends(workload.matches),
-            detail=f"{load}, {'shared memory' if shared else 'gRPC'}",
-            pairs_per_s=row.throughput,
-            median_ms=row.p50_ms,
-            p99_ms=row.p99_ms,
-        )
-        return row
+    if peak := max(run(Measure.IMAGE_LOAD, images, concurrency) for concurrency in part.concurrencies):
+        run(Measure.ARRIVALS, images, 1, SHARE_OF_PEAK * peak)
+    best = max(part.concurrencies, key=lambda concurrency: run(Measure.FEATURE_LOAD, features, concurrency))
+    run(Measure.MIXED_LOAD, with_mixed_counts(features), best)

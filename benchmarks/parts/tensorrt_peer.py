@@ -16,25 +16,22 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from cases import MAIN
 from matchserve_runtime.engines.tensorrt_library import MODULES
+from matchserve_runtime.files import write_atomically
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import version_folder
 from part import Part
 from parts.peer_matcher import Tensors, device_inputs, input_shapes, time_matcher
 from support import exports
 
-# The modules whose nodes stay in fp16 when Sinkhorn does not.
-NETWORK = ("/inner/kenc/", "/inner/gnn/", "/inner/final_proj")
-
 
 def exported(variant: str) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
         model = onnx.load(exports.superglue(Path(folder, "superglue.onnx")))
-    if not variant.startswith("fp16"):
+    if variant != "fp16":
         return model
     # Strongly typed TensorRT has no fp16 flag, so ports convert the graph.
-    rest = [node.name for node in model.graph.node if node.name.startswith("/") and not node.name.startswith(NETWORK)]
     converted = OnnxModel(model)
-    converted.convert_float_to_float16(False, keep_io_types=True, node_block_list=rest if "fp32" in variant else [])
+    converted.convert_float_to_float16(False, keep_io_types=True)
     # Some releases of the converter cast a tensor once for each node that reads it, under one name.
     nodes = list({tuple(node.output): node for node in converted.model.graph.node}.values())
     converted.model.graph.ClearField("node")
@@ -72,9 +69,7 @@ def run(part: Part) -> None:
     logger = trt.Logger(trt.Logger.WARNING)
     path = part.folder / f"{trt.__name__} {trt.__version__} {part.variant}.plan"
     if not path.exists():
-        unfinished = path.with_suffix(".unfinished")
-        unfinished.write_bytes(build_plan(trt, logger, part.variant))
-        unfinished.replace(path)
+        write_atomically(path, build_plan(trt, logger, part.variant))
 
     inputs = device_inputs()
     runtime = trt.Runtime(logger)

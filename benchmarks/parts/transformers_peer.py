@@ -49,6 +49,5 @@ def run(part: Part) -> None:
         if DRONE in part.cases:
             # Its processor shrinks every photo to 640x480, so these are other matches than the authors' at 1600.
             part.time(Measure.FILES, lambda: ends(model(prepared(DRONE))), case=DRONE, detail=f"{detail}, at 640x480")
-        part.time(Measure.DECODING, prepared, detail=f"with its processor, {threads}")
     for pixels in batches:
         part.time(Measure.MODEL, partial(alone, pixels), ends, len(pixels), detail=f"{len(pixels)} pairs a call")

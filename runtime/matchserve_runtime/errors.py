@@ -16,6 +16,17 @@ class Failure(Exception):
     code = "failed"
 
 
+class SetupFailure(Failure):
+    """Something that is installed or stored cannot run. The doctor reports its `cause` and `remedy` apart."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
+
+
 class BadInput(Failure):
     """What the user gave is at fault."""
 

@@ -228,6 +228,7 @@ def test_it_says_how_to_install_one_that_runs(glibc, wheel, analyzer, tmp_path, 
     (command,) = map(shlex.split, re.findall("`(.*?)`", str(refusal.value)))
     assert command[-1] == wheel
     if wheel == perf_analyzer.OLD_WHEEL:
+        (tmp_path / "matchserve").mkdir()
         Path(command[command.index("--target") + 1]).symlink_to(analyzer.parent.parent)
         assert perf_analyzer.find_perf_analyzer(None).version.startswith("2.51.0 ")
 

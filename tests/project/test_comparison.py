@@ -55,11 +55,9 @@ def test_a_peer_counts_at_its_fastest_correct_precision():
         Result("B", Measure.ON_DEVICE, "TF32", median_ms=2.5, agreement=(100, 94, 6)),
         Result("B", Measure.ON_DEVICE, "loses some", median_ms=2, agreement=(100, 93, 0)),
         Result("B", Measure.ON_DEVICE, "adds some", median_ms=2, agreement=(100, 100, 7)),
-        Result("B", Measure.ON_DEVICE, f"TF32, {ratios.GRAPH}", median_ms=1.5, agreement=(100, 94, 6)),
     ]
-    _, enqueued, recorded = ratios.table(results)
-    assert enqueued.endswith("| B, 2.50 ms (TF32; 94.0% of 100, 6.0% extra) | 2.5 |")
-    assert recorded.endswith("| B, 1.50 ms (TF32, CUDA graph; 94.0% of 100, 6.0% extra) | 1.5 |")
+    _, row = ratios.table(results)
+    assert row.endswith("| B, 2.50 ms (TF32; 94.0% of 100, 6.0% extra) | 2.5 |")
 
 
 @pytest.mark.parametrize(("seconds", "reason"), [(60, "No module named 'parts.absent'"), (0, "took too long")])

@@ -2,7 +2,7 @@
 
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability, gpu_name
-from matchserve_runtime.errors import Failure
+from matchserve_runtime.errors import SetupFailure
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredModel
 
 
@@ -11,18 +11,18 @@ def require_engine(built: StoredModel) -> None:
     if built.engine == ONNX_RUNTIME:
         return
     if gpu_name() is None:
-        raise Failure(
-            f"{built.name} holds {built.engine} plans, and no NVIDIA GPU is visible; serve it on a GPU, "
-            f"or rebuild it with `{built.rebuild_with(engine=ONNX_RUNTIME, precision='fp32')}`"
+        raise SetupFailure(
+            f"{built.name} holds {built.engine} plans, and no NVIDIA GPU is visible",
+            f"serve it on a GPU, or rebuild it with `{built.rebuild_with(engine=ONNX_RUNTIME, precision='fp32')}`",
         )
     if isinstance(built, Manifest) and built.is_fused and (compute_capability() or (0, 0)) < LOWEST_FUSED_CAPABILITY:
-        raise Failure(
-            f"{built.name} has fused kernels, which need a GPU of compute capability 8.0, and the {gpu_name()} is "
-            f"older; rebuild it on this machine with `{built.rebuild_command}`"
+        raise SetupFailure(
+            f"{built.name} has fused kernels, which need compute capability 8.0, and the {gpu_name()} is older",
+            f"rebuild it on this machine with `{built.rebuild_command}`",
         )
     installed = tensorrt_library.load(built.engine).version
     if installed != built.engine_version:
-        raise Failure(
-            f"{built.name} was built by {built.engine} {built.engine_version}, and {installed} is installed; "
-            f"rebuild it with `{built.rebuild_command}`"
+        raise SetupFailure(
+            f"{built.name} was built by {built.engine} {built.engine_version}, and {installed} is installed",
+            f"rebuild it with `{built.rebuild_command}`",
         )

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 
-from matchserve_runtime.errors import Failure
+from matchserve_runtime.errors import Failure, SetupFailure
 from matchserve_runtime.store.manifest import TENSORRT, TENSORRT_RTX
 
 MODULES = {TENSORRT: "tensorrt", TENSORRT_RTX: "tensorrt_rtx"}
@@ -27,7 +27,7 @@ class Library:
         try:
             self.api = api = importlib.import_module(MODULES[engine])
         except (ImportError, OSError) as error:
-            raise Failure(f"{engine} cannot be loaded ({error}); run {install_command(engine)}") from error
+            raise SetupFailure(f"{engine} cannot be loaded ({error})", f"run {install_command(engine)}") from error
         self.version = str(api.__version__)
         self._errors: list[str] = []
         errors = self._errors

@@ -15,11 +15,11 @@ from matchserve_runtime.engines import gpu, tensorrt_library
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT, TENSORRT_RTX
 from matchserve_runtime.store.stored import stored_folders
 from matchserve_server.launch.search_paths import search_paths
+from matchserve_server.launch.tritonserver import INSTALL_CPU
 
 PROBES = "matchserve_server.doctor.probes"
 # Loading a plan can compile it.
 PROBE_SECONDS = 300
-CPU_REMEDY = "run `pip install '.[cpu]'` in the matchserve checkout"
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,16 @@ class Finding:
 
 
 def examine(repository: Path) -> dict[str, dict[str, Finding]]:
+    """The findings about this machine and the models of `repository`, by section and name."""
     models = stored_folders(repository)
     software = {
-        "matchserve": _package("matchserve", CPU_REMEDY),
+        "matchserve": _package("matchserve"),
         "python": Finding(True, platform.python_version()),
-        "numpy": _package("numpy", CPU_REMEDY),
-        "tritonclient": _package("tritonclient", CPU_REMEDY),
-        "triton": _probe("triton", remedy=CPU_REMEDY),
-        "onnx": _package("onnx", CPU_REMEDY),
-        ONNX_RUNTIME: _probe(ONNX_RUNTIME, remedy=CPU_REMEDY),
+        "numpy": _package("numpy"),
+        "tritonclient": _package("tritonclient"),
+        "triton": _probe("triton"),
+        "onnx": _package("onnx"),
+        ONNX_RUNTIME: _probe(ONNX_RUNTIME),
         "nvrtc": _probe("nvrtc", remedy="run `pip install cuda-bindings nvidia-cuda-nvrtc`"),
     }
     plugins: dict[str, Finding] = {}
@@ -51,7 +52,7 @@ def examine(repository: Path) -> dict[str, dict[str, Finding]]:
         "hardware": _hardware(),
         "software": software,
         "plugins": plugins or dict.fromkeys(OPERATORS, Finding(False, "there is no TensorRT to register in")),
-        "models": {name: _probe("model", str(folder.absolute()), remedy=CPU_REMEDY) for name, folder in models.items()},
+        "models": {name: _probe("model", str(folder.absolute())) for name, folder in models.items()},
     }
 
 
@@ -61,15 +62,15 @@ def _hardware() -> dict[str, Finding]:
     return {name: Finding(True, text) if text else Finding(False, "none found", remedy) for name, text in found.items()}
 
 
-def _package(name: str, remedy: str) -> Finding:
+def _package(name: str) -> Finding:
     try:
         return Finding(True, importlib.metadata.version(name))
     except importlib.metadata.PackageNotFoundError:
-        return Finding(False, "not installed", remedy)
+        return Finding(False, "not installed", INSTALL_CPU)
 
 
-def _probe(*arguments: str, remedy: str | None = None) -> Finding:
-    """In a process of its own. `remedy` is for a package that is not installed."""
+def _probe(*arguments: str, remedy: str = INSTALL_CPU) -> Finding:
+    """Run one probe in a process of its own. `remedy` is for a package that is not installed."""
     try:
         # `python -m` imports from the working folder first.
         with tempfile.TemporaryDirectory(prefix="matchserve-") as empty:
@@ -80,5 +81,4 @@ def _probe(*arguments: str, remedy: str | None = None) -> Finding:
     if ended.returncode != 0:
         said = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         return Finding(False, f"crashed with status {ended.returncode} ({said})", remedy)
-    answer = json.loads(ended.stdout.splitlines()[-1])
-    return Finding(answer["ok"], answer["detail"], answer["remedy"] or (None if answer["ok"] else remedy))
+    return Finding(**{"remedy": remedy} | json.loads(ended.stdout.splitlines()[-1]))

@@ -1,6 +1,5 @@
 """Tries one thing that could crash, and prints how it went as JSON: `python -m ...probes WHAT [ARGUMENT]`."""
 
-import importlib.metadata
 import json
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 from matchserve_plugins import PluginError, register, takes_plugins
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.engines.requirements import require_engine
-from matchserve_runtime.errors import Failure
+from matchserve_runtime.errors import Failure, SetupFailure
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_runtime.store.stored import read_description
@@ -57,7 +56,7 @@ def tensorrt(engine: str) -> str:
 def plugins(engine: str) -> str:
     library = tensorrt_library.load(engine)
     if not takes_plugins(library.api):
-        raise Failure(f"{library.version} takes no plugins; `matchserve convert` runs the same kernel between plans")
+        raise SetupFailure(f"{library.version} takes no plugins", "`matchserve convert` runs the kernel between plans")
     register(library.api)
     return "registered"
 
@@ -88,13 +87,15 @@ def main(name: str, *arguments: str) -> None:
         probe.__name__: probe for probe in (triton, onnxruntime, nvrtc, tensorrt, plugins, model)
     }
     try:
-        ok, detail, remedy = True, probes[name](*arguments), None
-    except (ModuleNotFoundError, importlib.metadata.PackageNotFoundError) as error:
-        ok, detail, remedy = False, f"{error.name} is not installed", None
+        answer = {"ok": True, "detail": probes[name](*arguments), "remedy": None}
+    except ModuleNotFoundError as error:
+        # The caller knows what to install.
+        answer = {"ok": False, "detail": f"{error.name} is not installed"}
+    except SetupFailure as error:
+        answer = {"ok": False, "detail": error.cause, "remedy": error.remedy}
     except (Failure, PluginError) as error:
-        cause, _, advice = str(error).rpartition("; ")
-        ok, detail, remedy = False, cause or advice, advice if cause else None
-    print(json.dumps({"ok": ok, "detail": detail, "remedy": remedy}))
+        answer = {"ok": False, "detail": str(error), "remedy": None}
+    print(json.dumps(answer))
 
 
 if __name__ == "__main__":

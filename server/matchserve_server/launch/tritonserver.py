@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.errors import BadInput, SetupFailure
 from matchserve_server.launch.search_paths import LIBRARIES, link_farm, package_folder, search_paths
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+INSTALL_CPU = "run `pip install '.[cpu]'` in the matchserve checkout"
 STUB = "triton_python_backend_stub"
 
 
@@ -49,10 +50,7 @@ def find_tritonserver() -> Tritonserver:
     if on_path and not (wheel and Path(on_path).resolve().is_relative_to(wheel.resolve())):
         return Tritonserver(Path(on_path).absolute(), None, search_paths(programs))
     if wheel is None:
-        raise Failure(
-            "there is no tritonserver on PATH and nvidia-pytriton is not installed; "
-            "run `pip install '.[cpu]'` in the matchserve checkout"
-        )
+        raise SetupFailure("there is no tritonserver on PATH and nvidia-pytriton is not installed", INSTALL_CPU)
     require_numpy_1()
     bundled, libraries = wheel / "tritonserver", [*_libpython_folder(), wheel.parent / "nvidia_pytriton.libs"]
     environment = search_paths(programs | {LIBRARIES: libraries})
@@ -60,11 +58,10 @@ def find_tritonserver() -> Tritonserver:
 
 
 def require_numpy_1() -> None:
-    numpy_version = importlib.metadata.version("numpy")
-    if not numpy_version.startswith("1."):
-        raise Failure(
-            f"the tritonserver in nvidia-pytriton corrupts tensors under NumPy {numpy_version}; "
-            "run `pip install 'numpy<2'`"
+    version = importlib.metadata.version("numpy")
+    if not version.startswith("1."):
+        raise SetupFailure(
+            f"the tritonserver in nvidia-pytriton corrupts tensors under NumPy {version}", "run `pip install 'numpy<2'`"
         )
 
 
@@ -75,9 +72,9 @@ def _libpython_folder() -> list[Path]:
             return [folder]
     if ctypes.util.find_library(f"python{PYTHON}"):
         return []
-    raise Failure(
-        f"Triton's Python backend needs {name}, which this Python lacks; run `apt-get install libpython{PYTHON}`, "
-        "or use a Python built with --enable-shared"
+    raise SetupFailure(
+        f"Triton's Python backend needs {name}, which this Python lacks",
+        f"run `apt-get install libpython{PYTHON}`, or use a Python built with --enable-shared",
     )
 
 
@@ -85,6 +82,6 @@ def _backend_folder(bundled: Path) -> Path:
     """The wheel keeps one stub for each Python version apart from the backend, and Triton wants them together."""
     stub = bundled / "python_backend_stubs" / PYTHON / STUB
     if not stub.exists():
-        raise Failure(f"nvidia-pytriton has no backend for Python {PYTHON}; use Python 3.10, 3.11 or 3.12")
+        raise SetupFailure(f"nvidia-pytriton has no backend for Python {PYTHON}", "use Python 3.10, 3.11 or 3.12")
     files = [stub, *(path for path in (bundled / "backends" / "python").iterdir() if path.is_file())]
     return link_farm("backends", {f"python/{file.name}": file for file in files})
