@@ -1,4 +1,7 @@
-"""The little of CUDA's driver API that running a plan takes: memory, streams, events and recorded graphs."""
+"""The little of CUDA's driver API that running a plan takes: memory, streams, events and recorded graphs.
+
+cuda.core offers these too, but needs Python 3.11.
+"""
 
 import ctypes
 import functools

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from matchserve_runtime.errors import Failure, remedy_command
+from matchserve_runtime.errors import SetupFailure, remedy_command
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import Settings
 
@@ -195,7 +195,7 @@ def read_json(kind: type[Record], path: Path, latest_version: int, command: str)
         if type(version) is not int or version < 1:
             raise ValueError(f"{version!r} is not a format version")
         if version > latest_version:
-            raise Failure(f"{path} has format version {version}, from a later matchserve; upgrade matchserve")
+            raise SetupFailure(f"{path} has format version {version}, from a later matchserve", "upgrade matchserve")
         # A field that is no longer used, such as version 2's `low_memory`, is ignored.
         return msgspec.convert(fields, kind)
     except (
@@ -207,10 +207,12 @@ def read_json(kind: type[Record], path: Path, latest_version: int, command: str)
         AttributeError,
         RecursionError,
     ) as error:
-        raise Failure(f"cannot read {path} ({error}); rebuild the model with `matchserve {command}`") from error
+        raise SetupFailure(
+            f"cannot read {path} ({error})", f"rebuild the model with `{remedy_command(command)}`"
+        ) from error
 
 
 def read_intact(path: Path, sha256: str, rebuild_command: str) -> bytes:
     if not path.is_file() or digest(content := path.read_bytes()) != sha256:
-        raise Failure(f"{path} is missing or damaged; rebuild it with `{rebuild_command}`")
+        raise SetupFailure(f"{path} is missing or damaged", f"rebuild it with `{rebuild_command}`")
     return content

@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class ServerTls:
-    """PEM files. With `client_ca`, a client must show a certificate that it signed."""
+    """A server's PEM files. With `client_ca`, a client must show a certificate that it signed."""
 
     certificate: Path
     key: Path
@@ -25,7 +25,7 @@ class ServerTls:
         return [mode, *(f"--grpc-{name}={path.absolute()}" for name, path in files.items() if path)]
 
     def require_usable(self) -> None:
-        """Triton would load every model, and then call the port busy."""
+        """Check the files now, since Triton would load every model and then blame the port."""
 
         def refuse_password() -> str:
             raise OSError("the key is encrypted")
@@ -47,7 +47,7 @@ class ServerTls:
 
 @dataclass(frozen=True)
 class Endpoints:
-    """A port of None turns that service off."""
+    """The address and ports of a server. A port of None turns that service off."""
 
     host: str = LOOPBACK
     grpc_port: int = 8001
@@ -79,7 +79,7 @@ class Endpoints:
         return options
 
     def require_usable(self) -> None:
-        """Triton would find out only after loading every model."""
+        """Check the ports now, since Triton would find a busy one only after loading every model."""
         if self.tls:
             self.tls.require_usable()
         with contextlib.ExitStack() as held:

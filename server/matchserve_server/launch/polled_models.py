@@ -13,11 +13,11 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from matchserve_runtime.errors import Failure
-from matchserve_runtime.store.repository import FINGERPRINT_PARAMETER
+from matchserve_runtime.store.repository import CONFIG, FINGERPRINT_PARAMETER
 from matchserve_server.launch.log import LOAD_FAILURE, explanation
 from matchserve_server.launch.process import START_SECONDS, Server
 from matchserve_server.launch.server import MODELS
-from matchserve_server.launch.triton_configs import CONFIG, read_config, steps_of
+from matchserve_server.launch.triton_configs import read_config, steps_of
 
 # Stand-ins for a new build's steps, and for the old one's on the way back. No build may have such a name.
 NEXT, BACK = "@next", "@back"

@@ -55,5 +55,5 @@ def link_farm(kind: str, links: Mapping[str, Path]) -> Path:
 
 
 def forestall_empty_entry() -> None:
-    """For children that a library starts, as Matplotlib does fc-list. OpenCV adds none to a variable with a value."""
+    """Protect the children that libraries start, too: OpenCV adds no empty entry to a variable that has a value."""
     os.environ[LIBRARIES] = os.environ.get(LIBRARIES) or os.devnull

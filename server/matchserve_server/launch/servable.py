@@ -15,7 +15,7 @@ from matchserve_server.launch.tritonserver import find_tritonserver
 
 
 def servable(models: Mapping[str, Path]) -> Mapping[str, StoredModel]:
-    """The descriptions of those Triton models that are ours."""
+    """The descriptions of those Triton models that are ours. It fails if one of them cannot run here."""
     built = descriptions(models)
     for name, description in built.items():
         config = models[name] / "config.pbtxt"
@@ -27,7 +27,7 @@ def servable(models: Mapping[str, Path]) -> Mapping[str, StoredModel]:
 
 
 def _require_stock_plan(built: Manifest | Conversion, folder: Path) -> None:
-    """No code of ours runs in the stock backend, to check the plan there."""
+    """The plan is checked here, since no code of ours runs in the stock backend."""
     if find_tritonserver().backends:
         in_python = dataclasses.replace(built, backend=PYTHON_BACKEND)
         raise Failure(

@@ -27,7 +27,7 @@ MODELS = "models"
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """For one server, under a path that Triton can use. Its supervisor removes it even if this process is killed."""
+    """A folder for one server, at a path that Triton can use. The supervisor removes it if this process is killed."""
     path = tempfile.mkdtemp(prefix="matchserve-", dir=None if is_plain(Path(tempfile.gettempdir())) else "/tmp")
     try:
         Path(path, MODELS).mkdir()
@@ -89,12 +89,12 @@ def server_of(
     """Triton gets links to `models`, in the scratch folder. Its messages name `repository` as their place."""
     private = endpoints is None
     endpoints = endpoints or Endpoints(LOOPBACK, free_port(), None, None)
-    executable = find_tritonserver()
+    tritonserver = find_tritonserver()
     endpoints.require_usable()
     with contextlib.nullcontext(scratch) if scratch else scratch_folder() as scratch:
-        if executable.backends:
-            (scratch / "backends").symlink_to(executable.backends)
-            executable = dataclasses.replace(executable, backends=scratch / "backends")
+        if tritonserver.backends:
+            (scratch / "backends").symlink_to(tritonserver.backends)
+            tritonserver = dataclasses.replace(tritonserver, backends=scratch / "backends")
         for name, folder in models.items():
             (scratch / MODELS / name).symlink_to(folder.absolute())
         given = with_absolute_paths(extra_options)
@@ -105,9 +105,9 @@ def server_of(
         # Completing configs starts every Python model twice. Ours need none of it, but a user's own might.
         options += ["--disable-auto-complete-config"] * (built.keys() == models.keys())
         process = subprocess.Popen(
-            [sys.executable, "-I", supervisor.__file__, str(scratch), *executable.command(scratch / MODELS, options)],
+            [sys.executable, "-I", supervisor.__file__, str(scratch), *tritonserver.command(scratch / MODELS, options)],
             cwd=scratch,
-            env=os.environ | executable.environment,
+            env=os.environ | tritonserver.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
-CONFIG = "config.pbtxt"
+from matchserve_runtime.store.repository import CONFIG
 
 
 def read_config(folder: Path) -> Any:
-    """Empty where there is none that parses, which is Triton's to judge."""
+    """The config in `folder`. It is empty where there is none that parses, which is Triton's to judge."""
     try:
         return text_format.Parse((folder / CONFIG).read_bytes(), triton.ModelConfig(), allow_unknown_field=True)
     except (OSError, ValueError, text_format.ParseError):

@@ -11,17 +11,17 @@ from matchserve_server.launch.endpoints import Endpoints
 UNSENDABLE_HEADER = "Closed:by-matchserve=1"
 RESTRICTING = {"grpc": "--grpc-restricted-protocol", "http": "--http-restricted-api"}
 SHARED_MEMORY, DIAGNOSTICS = "shared-memory", ("logging", "trace")
-# With the above, all of Triton's APIs but health.
+# With those above, these are all of Triton's APIs but health.
 MODELS = ("inference", "metadata", "model-config", "model-repository", "statistics")
 
-# An option whose value is or ends in a path, in either of the two spellings that Triton takes.
+# This finds an option whose value is or ends in a path, in either of the two spellings that Triton takes.
 WITH_A_PATH = re.compile(
     r"(--(?:[\w-]+-(?:file|directory|cert|key)|model-repository|model-store)=|--trace-config=triton,file=)(.+)", re.S
 )
 
 
 def triton_options(endpoints: Endpoints, given: Sequence[str], *, shared_memory: bool) -> list[str]:
-    """Ours, which go with those `given`. An API that those restrict keeps the user's key."""
+    """The options that we add to those `given`. An API that the user restricts keeps the user's key."""
     # Else gRPC hangs up on a caller that pings more than once in five minutes, as ours do to notice a lost server.
     options = [*endpoints.options(), "--grpc-http2-max-ping-strikes=0"]
     for service, option in RESTRICTING.items():
