@@ -1,16 +1,13 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from matchserve.client import DEFAULT_TIMEOUT, Client
+from matchserve.client import Client
 from matchserve.results import Matches
-from matchserve.transport.addresses import DEFAULT_PORT
-from matchserve.transport.retries import RECONNECT_SECONDS
-from matchserve.transport.security import Tls
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,7 +33,7 @@ def _iterable(
         self: "AsyncClient", /, *arguments: Arguments.args, **options: Arguments.kwargs
     ) -> AsyncGenerator[Matches, None]:
         results = method(self._client, *arguments, **options)
-        # One thread, so that closing waits for a step that a cancelled task left running.
+        # There is one thread, so that closing waits for a step that a cancelled task left running.
         thread = ThreadPoolExecutor(1)
         try:
             while (matches := await asyncio.wrap_future(thread.submit(lambda: next(results, None)))) is not None:
@@ -49,30 +46,14 @@ def _iterable(
 
 
 class AsyncClient:
-    """`Client`'s methods, with the same arguments, results and errors, to be awaited.
+    """A `Client` whose methods are awaited. It and they take the same arguments, with the same results and errors.
 
     Reading and encoding images would block the event loop as a request does, so each call runs in a thread. Up to 64
     run at once. Any more wait their turn, and their timeouts start when it comes.
     """
 
-    def __init__(
-        self,
-        url: str | Sequence[str] = f"localhost:{DEFAULT_PORT}",
-        *,
-        timeout: float = DEFAULT_TIMEOUT,
-        tls: bool | Tls = False,
-        headers: Mapping[str, str] | None = None,
-        trusted_network: bool = False,
-        reconnect_seconds: float = RECONNECT_SECONDS,
-    ) -> None:
-        self._client = Client(
-            url,
-            timeout=timeout,
-            tls=tls,
-            headers=headers,
-            trusted_network=trusted_network,
-            reconnect_seconds=reconnect_seconds,
-        )
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._client = Client(*arguments, **options)
         self._threads = ThreadPoolExecutor(CALLS_AT_ONCE, thread_name_prefix="matchserve")
 
     async def __aenter__(self) -> "AsyncClient":
@@ -82,6 +63,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        """End the connection, and any calls that are waiting for it."""
         await asyncio.to_thread(self._client.close)
 
     models = _awaitable(Client.models)

@@ -14,24 +14,28 @@ from matchserve.extras import needing
 FEWEST_INLIERS = {"homography": 8, "fundamental": 15}
 # Chance agreement grows with the number of matches. Under these shares, RANSAC would seldom find a true model anyway.
 LEAST_SHARE = {"homography": 0.1, "fundamental": 0.25}
-# In the detector's pixels.
+# These thresholds are in the detector's pixels.
 DEFAULT_PIXELS = {"homography": 3.0, "fundamental": 1.5}
 CONFIDENCE, MOST_ITERATIONS = 0.9999, 10_000
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """What `Matches.verify` found. It is false where it found no model."""
+    """What `Matches.verify` found for its `kind` and `threshold`. It is false where the matches support no model.
+
+    Attributes:
+        matrix: 3x3, in the stored images' pixels, with x1 ~ H x0 or x1' F x0 = 0. It is None without a model.
+        inliers: Whether each match fits it, row for row with `points0` and `points1`.
+    """
 
     kind: str
-    # 3x3, in the stored images' pixels: x1 ~ H x0, or x1' F x0 = 0. None where the matches support no model.
     matrix: NDArray[np.float64] | None
-    # Row for row with `points0` and `points1`.
     inliers: NDArray[np.bool_]
     threshold: float
 
     @property
     def num_inliers(self) -> int:
+        """How many matches fit the matrix."""
         return int(np.count_nonzero(self.inliers))
 
     def __bool__(self) -> bool:

@@ -1,8 +1,11 @@
 """Images as callers have them, to the encoded bytes that the server takes."""
 
+import contextlib
 import io
 import os
+import stat
 import struct
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -23,10 +26,31 @@ class SupportsArray(Protocol):
 ImageLike: TypeAlias = PathLike | bytes | bytearray | memoryview | Image.Image | SupportsArray
 
 CHANNEL_COUNTS = (1, 3, 4)
-# The server's limit. Triton would take in all of a larger image before refusing it.
+# This is the server's limit too. Triton would take in all of a larger image before refusing it.
 MAX_IMAGE_BYTES = 320_000_000
 # What Pillow raises for a damaged file, and torch for a tensor that has no plain values.
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    """A file on disk, which is not read until it is known whether it can go straight into shared memory."""
+
+    path: str
+    nbytes: int
+
+    def __array__(self, *_: object, **__: object) -> NDArray[np.uint8]:
+        return np.frombuffer(encode(self.path, self.path), np.uint8)[None]
+
+
+def file_of(image: ImageLike, label: str) -> ImageFile | NDArray[np.uint8]:
+    """The encoded image as a batch of one, or a file that will give that."""
+    if isinstance(image, str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError):
+            status = os.stat(path := os.path.expanduser(image))  # noqa: PTH111, PTH116
+            if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= MAX_IMAGE_BYTES:
+                return ImageFile(path, status.st_size)
+    return np.frombuffer(encode(image, label), np.uint8)[None]
 
 
 def label_of(image: ImageLike, fallback: str) -> str:
@@ -68,7 +92,7 @@ def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:
 
 
 def teach_pillow_heic(encoded: bytes, purpose: str) -> None:
-    """If this file needs it."""
+    """Register the HEIC decoder if this file needs it."""
     if encoded[4:8] == b"ftyp":
         with needing("heic", purpose):
             from pillow_heif import register_heif_opener
@@ -120,7 +144,7 @@ def _pixels_of(image: Image.Image | SupportsArray, label: str) -> tuple[NDArray[
     except UNREADABLE as error:
         raise BadImage(label, f"has pixels that cannot be read ({error}); give a whole image") from error
     try:
-        # Only now, since Pillow turns a TIFF as it loads it, and then drops the tag.
+        # It is read last, since Pillow turns a TIFF as it loads it, and then drops the tag.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except UNREADABLE:
         orientation = 1
@@ -133,7 +157,7 @@ def as_array(image: Any) -> NDArray[Any]:
         image = image.detach().cpu()
         image = image.float() if "bfloat16" in str(image.dtype) else image
     array = np.asarray(image)
-    # That of JAX and ml_dtypes, which NumPy does not count as a float.
+    # NumPy does not count the bfloat16 of JAX and ml_dtypes as a float.
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
@@ -169,7 +193,7 @@ def _eight_bit(pixels: NDArray[Any], label: str) -> NDArray[Any]:
         raise BadImage(label, f"has {pixels.dtype} pixels; give integers or floats")
     if not np.isfinite(pixels).any():
         raise BadImage(label, "has only NaN or infinite pixels; check how it was computed")
-    # The server's own rule, so that an array gives what its file does. That module needs only NumPy.
+    # The server's own rule is used, so that an array gives what its file does. That module needs only NumPy.
     from matchserve_runtime.imaging.depth import eight_bit
 
     return eight_bit(pixels)

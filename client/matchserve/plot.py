@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.collections import Collection
 
 FORMATS = ("png", "jpg", "jpeg", "pdf", "svg")
-# Inches. Both photos get the same height, and together this width.
+# These are inches. Both photos get the same height, and together this width.
 WIDTH, TALLEST, GAP, FOOTER = 10.0, 6.0, 0.06, 0.42
 DOTS_PER_INCH = 200
 # More lines than this hide the photos. The other matches are drawn as dots alone.
@@ -40,7 +40,7 @@ def plot_format(path: PathLike) -> str:
 def plot_matches(
     image0: ImageLike, image1: ImageLike, matches: Matches, path: PathLike, geometry: Geometry | None = None
 ) -> None:
-    """Save a figure of `matches` over their images, coloured by confidence, or by whether they fit `geometry`."""
+    """Draw `matches` over `image0` and `image1` to `path`, coloured by confidence or by their fit to `geometry`."""
     from matplotlib.collections import LineCollection
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure
@@ -67,7 +67,7 @@ def plot_matches(
     order = np.argsort(values, kind="stable")
     matched, values = np.flatnonzero(matches.matches0 >= 0)[order], values[order]
     ends = np.stack([on_page[0][matched], on_page[1][matches.matches0[matched]]], axis=1)
-    # Evenly through the range of values, so that the lines are a fair sample.
+    # They are picked evenly through the range of values, so that the lines are a fair sample.
     joined = np.linspace(0, len(matched) - 1, min(len(matched), MOST_LINES)).round().astype(int)
     palette = "viridis" if geometry is None else ListedColormap([OUTLIER_COLOUR, INLIER_COLOUR])
     colours: dict[str, Any] = {"cmap": palette, "clim": (0, 1)}

@@ -16,14 +16,18 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
 
 JSON_FORMAT_VERSION = 1
+# The server shrinks a longer image to this, unless it is given a resize.
+DEFAULT_LONG_SIDE = 1600
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The upright, resized picture that a detector saw. A matcher works on positions in it."""
+    """The upright, resized picture that a detector saw. A matcher works on positions in it.
+
+    `size` is its (width, height), and `to_image` the 2x3 affine map from its (x, y) to those of the stored image.
+    """
 
     size: tuple[int, int]
-    # The 2x3 affine map from (x, y) in the view to (x, y) in the stored image.
     to_image: NDArray[np.float64]
 
     @property
@@ -32,12 +36,13 @@ class View:
         return np.asarray(np.abs(self.to_image[:, :2]).sum(axis=1))
 
     def from_image(self, keypoints: Floats) -> Floats:
+        """Map (N, 2) `keypoints` from the stored image into the view."""
         return np.asarray((keypoints - self.to_image[:, 2]) @ np.linalg.inv(self.to_image[:, :2]).T, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """One image's keypoints (N, 2), scores (N,), descriptors (D, N) and its (width, height).
+    """One image's `keypoints` (N, 2), `scores` (N,), `descriptors` (D, N) and `image_size` (width, height).
 
     It holds read-only copies of the arrays, so the caller may reuse its own.
     """
@@ -73,7 +78,7 @@ class Features:
         object.__setattr__(self, "image_size", (int(size[0]), int(size[1])))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """Through the constructor, so that a copy's arrays are read-only too."""
+        """A copy goes through the constructor, so that its arrays are read-only too."""
         return Features, tuple(vars(self).values())
 
     def __len__(self) -> int:
@@ -92,7 +97,7 @@ def _numbers(name: str, value: ArrayLike) -> Floats:
 
 
 def frozen(array: NDArray[Any], dtype: DTypeLike = None) -> NDArray[Any]:
-    """Read-only, and copied unless nothing can change it already."""
+    """The array made read-only. It is copied unless nothing can change it already."""
     owner = array
     while isinstance(owner, np.ndarray) and not owner.flags.writeable and owner.base is not None:
         owner = owner.base
@@ -104,7 +109,17 @@ def frozen(array: NDArray[Any], dtype: DTypeLike = None) -> NDArray[Any]:
 
 @dataclass(frozen=True, eq=False)
 class Matches:
-    """`matches0[i]` is the index in `keypoints1` of the partner of `keypoints0[i]`, or -1; `matches1` the reverse."""
+    """The keypoints of two images, and which correspond. `len` counts the matches, and the arrays are read-only.
+
+    Attributes:
+        keypoints0, keypoints1, scores0, scores1: Every keypoint, (N, 2), and its detection score.
+        matches0, matches1: For each keypoint, the index of its partner in the other image, or -1.
+        matching_scores0, matching_scores1: The confidence, which a mutual pair under the threshold has too.
+        image_size0, image_size1: The (width, height) of each image as stored.
+        model, computed_by: The model's name, and its engine and precision, such as "onnxruntime fp32".
+        fingerprint: It stands for the build and the code that ran it. Results that share one can be combined.
+        pixel_size: The most stored pixels that one of the detector's spans, where that is known.
+    """
 
     keypoints0: Floats
     keypoints1: Floats
@@ -112,17 +127,13 @@ class Matches:
     scores1: Floats
     matches0: Indices
     matches1: Indices
-    # Not zero for an unmatched keypoint whose mutual partner fell under the threshold.
     matching_scores0: Floats
     matching_scores1: Floats
     image_size0: tuple[int, int]
     image_size1: tuple[int, int]
     model: str
-    # The engine and the precision, such as "onnxruntime fp32".
     computed_by: str
-    # Of the build and the pipeline that ran it. Results that share one can be combined. An older server gives none.
     fingerprint: str | None = None
-    # The most stored pixels that one of the detector's spans, where that is known.
     pixel_size: float | None = None
 
     def __post_init__(self) -> None:
@@ -149,20 +160,22 @@ class Matches:
 
     @property
     def points1(self) -> Floats:
+        """The partners of `points0` in image 1."""
         return self.keypoints1.take(self.matches0[self.matches0 >= 0], axis=0)
 
     @property
     def confidence(self) -> Floats:
+        """The confidence of each match, from 0 to 1."""
         return self.matching_scores0[self.matches0 >= 0]
 
     def verify(self, kind: str, *, threshold: float | None = None) -> Geometry:
-        """The "homography" or "fundamental" matrix that most matches fit within `threshold` pixels, and which do."""
-        # Where it is not known, that of the default resize.
-        pixel_size = self.pixel_size or max(*self.image_size0, *self.image_size1) / 1600
+        """Find the matrix of `kind` "homography" or "fundamental" that most matches fit within `threshold` pixels."""
+        # Where the resize is not known, it is taken to be the default.
+        pixel_size = self.pixel_size or max(*self.image_size0, *self.image_size1) / DEFAULT_LONG_SIDE
         return estimate(kind, self.points0, self.points1, threshold, pixel_size)
 
     def save(self, path: PathLike, geometry: Geometry | None = None) -> None:
-        """Write the .npz file that SuperGlue's own script writes, under exactly this name."""
+        """Write to `path` the .npz file of SuperGlue's own script, with the inliers and matrix of any `geometry`."""
         verified: dict[str, NDArray[Any]] = {}
         if geometry is not None:
             verified["inliers"] = np.zeros(len(self.matches0), bool)

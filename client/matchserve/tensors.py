@@ -1,6 +1,6 @@
 """Features, arrays and numbers as callers have them, to a model's tensors, and its answer to matches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,25 @@ from matchserve.results import Features, Matches, View, frozen
 from matchserve.transport.wire import Tensors
 
 
+def as_parameters(
+    resize: object = None,
+    resize_filter: object = None,
+    max_keypoints: object = None,
+    keypoint_threshold: object = None,
+    match_threshold: object = None,
+) -> dict[str, str]:
+    """The settings as text. The server reads and checks them, so that plain Triton clients get the same messages."""
+    return {name: _text(value) for name, value in locals().items() if value is not None}
+
+
+def _text(setting: object) -> str:
+    if isinstance(setting, Sequence | np.ndarray) and not isinstance(setting, str):
+        return "x".join(map(str, setting))
+    return str(setting)
+
+
 def feature_tensors(features: Features, side: int) -> Tensors:
-    """A batch of one."""
+    """The inputs for one side of a batch of one pair."""
     if not isinstance(features, Features):
         raise InputError(f"features{side} is a {type(features).__name__}; give a matchserve.Features")
     view = features.view
@@ -29,16 +46,16 @@ def origin_of(answer: Tensors, row: int = 0) -> dict[str, Any]:
     """`computed_by` and `fingerprint`. A repository with no output for the second gives it as a line of the first."""
     computed_by, _, fingerprint = answer["computed_by"][row, 0].decode().partition("\n")
     fingerprint = answer["fingerprint"][row, 0].decode() if "fingerprint" in answer else fingerprint
-    return {"computed_by": computed_by, "fingerprint": fingerprint or None}
+    return {"computed_by": computed_by, "fingerprint": fingerprint}
 
 
-def features_from(answer: Tensors, model: str) -> Features:
+def features_from(model: str, answer: Tensors) -> Features:
     arrays = answer["keypoints"][0], answer["scores"][0], answer["descriptors"][0]
     view = View(_size(answer["view_size"]), frozen(answer["view_to_image"][0]))
     return Features(*arrays, _size(answer["image_size"]), view=view, model=model, **origin_of(answer))
 
 
-def matches_from(answer: Tensors, model: str) -> Matches:
+def matches_from(model: str, answer: Tensors) -> Matches:
     names = "keypoints", "scores", "matches", "matching_scores"
     fields: dict[str, Any] = {f"{name}{side}": answer[f"{name}{side}"][0] for name in names for side in (0, 1)}
     fields |= {name: _size(answer[name]) for name in ("image_size0", "image_size1")}
@@ -49,7 +66,7 @@ def matches_from(answer: Tensors, model: str) -> Matches:
 
 
 def matches_between(features0: Features, features1: Features, model: str, answer: Tensors, row: int = 0) -> Matches:
-    """Copies of one row without its padding, so that a result that is kept does not keep its whole batch."""
+    """The matches in one row of an answer, without its padding."""
     count0, count1, view0, view1 = len(features0), len(features1), features0.view, features1.view
     sides = [(features0.image_size, view0.size), (features1.image_size, view1.size)] if view0 and view1 else []
     return Matches(
@@ -57,10 +74,10 @@ def matches_between(features0: Features, features1: Features, model: str, answer
         keypoints1=features1.keypoints,
         scores0=features0.scores,
         scores1=features1.scores,
-        matches0=answer["matches0"][row, :count0],
-        matches1=answer["matches1"][row, :count1],
-        matching_scores0=answer["matching_scores0"][row, :count0],
-        matching_scores1=answer["matching_scores1"][row, :count1],
+        matches0=_detached(answer["matches0"][row, :count0]),
+        matches1=_detached(answer["matches1"][row, :count1]),
+        matching_scores0=_detached(answer["matching_scores0"][row, :count0]),
+        matching_scores1=_detached(answer["matching_scores1"][row, :count1]),
         image_size0=features0.image_size,
         image_size1=features1.image_size,
         model=model,
@@ -69,13 +86,18 @@ def matches_between(features0: Features, features1: Features, model: str, answer
     )
 
 
+def _detached(row: NDArray[Any]) -> NDArray[Any]:
+    """A read-only copy, so that a result that is kept does not keep its whole batch."""
+    return np.frombuffer(row.tobytes(), row.dtype)
+
+
 def _size(array: NDArray[Any]) -> tuple[int, int]:
     width, height = array[0].tolist()
     return width, height
 
 
 def _pixel_size(image_size: tuple[int, int], view_size: tuple[int, int]) -> float:
-    """Long side to long side, since the view may be turned."""
+    """The long sides are compared with each other, since the view may be turned."""
     return max(stored / seen for stored, seen in zip(sorted(image_size), sorted(view_size), strict=True))
 
 

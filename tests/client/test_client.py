@@ -13,6 +13,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from tritonclient.grpc import InferResult, service_pb2
 
 from matchserve import Client, DeadlineExceeded, Features, InputError, MatchserveError, ServerUnavailable
+from matchserve.results import frozen
 from matchserve.transport import wire
 from matchserve_server.launch.endpoints import free_port
 from support.compare import best
@@ -56,7 +57,7 @@ def test_messages_hold_what_tritonclient_puts_in_them(tensors):
     ours = wire.decode(response.SerializeToString())
     for name, array in inputs.items():
         np.testing.assert_array_equal(ours[name], array, strict=True)
-        assert ours[name].flags.writeable
+        assert array.dtype.hasobject or frozen(ours[name]) is ours[name]
         if array.size:
             np.testing.assert_array_equal(InferResult(response).as_numpy(name), array, strict=True)
 

@@ -13,9 +13,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable
+from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, ordered
 from matchserve.errors import NotCached
-from matchserve.streaming import batches
 from matchserve.transport.connection import Connection
 from matchserve.transport.retries import Deadline
 from matchserve.transport.wire import Joined
@@ -39,8 +38,7 @@ def sent(monkeypatch):
     counts, infer = [], Connection.infer
 
     def counting(self, model, inputs, *rest):
-        carried = sum(name.startswith("descriptors") for name in inputs)
-        counts.append((len(inputs["keys"]), carried + sum(isinstance(key, Joined) for key in inputs["keys"].flat)))
+        counts.append((len(inputs["keys"]), sum(isinstance(key, Joined) for key in inputs["keys"].flat)))
         return infer(self, model, inputs, *rest)
 
     monkeypatch.setattr(Connection, "infer", counting)
@@ -50,8 +48,8 @@ def sent(monkeypatch):
 @pytest.fixture
 def quick(monkeypatch):
     """However loaded this machine is, the server seems quick enough for full batches."""
-    monkeypatch.setattr(batches, "BACKLOG_SECONDS", 1e6)
-    monkeypatch.setattr(batches, "FILLING_SECONDS", 1e6)
+    monkeypatch.setattr("matchserve.streaming.pairs.BACKLOG_SECONDS", 1e6)
+    monkeypatch.setattr(ordered, "FILLING_SECONDS", 1e6)
 
 
 def assert_right(results, pairs):
@@ -85,32 +83,45 @@ def test_a_bad_pair_in_a_batch_fails_alone(client, features, sent, quick):
     assert failures == list(zip([pairs[40], *pairs[42:44]], messages, strict=True))
 
 
-@dataclasses.dataclass
-class Job:
-    work: int
-    new_bytes: int = 0
-    largest_batch: int = 32
+def job(work, new_bytes=0):
+    return ordered.Job(work, work, new_bytes, largest_batch=32)
 
 
 @pytest.mark.parametrize(
-    ("last", "timeout", "largest"),
-    [(Job(100), 120, 32), (Job(10**7), 120, 1), (Job(100), 1e-5, 1), (Job(100, 8 * 10**6), 120, 2)],
+    ("last", "seconds", "largest"),
+    [(job(100), 1, 32), (job(10**7), 1, 1), (job(100), 1e-6, 1), (job(100, 8 * 10**6), 1, 2)],
     ids=["quick", "slow", "short timeout", "large"],
 )
-def test_only_quick_and_small_jobs_fill_a_batch(monkeypatch, last, timeout, largest):
+def test_only_quick_and_small_jobs_fill_a_batch(monkeypatch, last, seconds, largest):
     """After a stretch of quick ones. By its own clock, the server takes 10 ms for a request, or 2 s for a slow job."""
     clock = threading.local()
-    monkeypatch.setattr(batches, "time", SimpleNamespace(monotonic=int, perf_counter=lambda: getattr(clock, "now", 0)))
+    monkeypatch.setattr(ordered, "time", SimpleNamespace(monotonic=int, perf_counter=lambda: getattr(clock, "now", 0)))
     sizes = []
 
     def serve(batch):
-        clock.now = getattr(clock, "now", 0) + (2 if batch[-1].work > 100 else 0.01)
-        sizes.append(batch.count(last))
+        clock.now = getattr(clock, "now", 0) + (2 if batch[-1] > 100 else 0.01)
+        sizes.append(batch.count(last.item))
         return batch
 
-    jobs = [Job(50)] * 1000 + [last] * 300
-    assert [result for _, result in batches.Batches(serve, 256, timeout).run(jobs)] == jobs
+    jobs = [job(50)] * 1000 + [last] * 300
+    assert [result for _, result in ordered.Window(serve, 256, seconds).run(jobs)] == [one.item for one in jobs]
     assert max(sizes) == largest
+
+
+def test_in_order_widens_to_its_limit_and_raises_a_failure_in_its_turn():
+    together = threading.Barrier(8)
+
+    def call(item):
+        if 40 <= item < 48:
+            together.wait(60)
+        return 1 / (60 - item)
+
+    taken = count()
+    results = ordered.in_order(call, taken, 8)
+    assert list(islice(results, 60)) == [1 / (60 - item) for item in range(60)]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    assert next(taken) <= 60 + 8
 
 
 @pytest.mark.parametrize("model", ["sift", "superglue-outdoor"])
@@ -201,13 +212,15 @@ def test_a_request_takes_many_pairs_of_any_counts(url, features):
                 assert not scores[len(one) :].any()
 
     key = first["cached_keys"][0, 0]
-    with pytest.raises(NotCached, match="entries 1, 2 of keys"):
+    with pytest.raises(NotCached, match="entries 1, 2 of keys") as caught:
         call([key, b"unknown"], [b"unknown", key])
+    assert caught.value.entries == [1, 2]
     for entry, message in [
         (b"@1", "an earlier entry"),
         (b"@-1", "an earlier entry"),
         (b"MSF1", "has 4 bytes"),
-        (packed(dataclasses.replace(short, descriptors=short.descriptors[:64])), "descriptors of width 128 take"),
+        (packed(dataclasses.replace(short, descriptors=short.descriptors[:64])), "descriptors1 has width 64"),
+        (packed(short)[:-4], "does not fit its 200 keypoints"),
         (packed(dataclasses.replace(short, scores=short.scores * np.inf)), "scores1 holds NaN or infinite"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -1,5 +1,7 @@
 """The repository works with nothing of ours outside it: a bare tritonserver, and plain `tritonclient`."""
 
+import json
+import pickle
 import shlex
 import subprocess
 import time
@@ -10,8 +12,9 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from matchserve import Client, MatchserveError
-from support.running import committed_repository, matchserve, port_options
+from matchserve import Client, Features, MatchserveError
+from matchserve_server.launch.endpoints import free_port
+from support.running import all_at_once, committed_repository, matchserve, port_options
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +81,40 @@ def test_mistakes_get_our_messages(infer, photos):
         infer("sift_extract", {"image": image.repeat(2, axis=0)})
     with pytest.raises(InferenceServerException, match="image is empty"):
         infer("sift_extract", {"image": np.array([[b""]], object)})
+
+
+def test_an_errors_last_line_is_for_programs(infer, photos):
+    def last_line(model, tensors, **parameters):
+        with pytest.raises(InferenceServerException) as caught:
+            infer(model, tensors, **parameters)
+        return caught.value.message().splitlines()[-1]
+
+    images = {"image0": file_tensor(photos[0]), "image1": np.array([[b"junk"]], object)}
+    keys = {"keys": np.array([[b"", b"gone"], [b"gone", b"@0"]], object)}
+    assert json.loads(last_line("sift", images)) == {"matchserve": {"code": "bad_image", "image": "image1"}}
+    assert json.loads(last_line("sift", images, resize=0)) == {"matchserve": {"code": "bad_input"}}
+    assert json.loads(last_line("sift_cached", keys)) == {"matchserve": {"code": "not_cached", "entries": [1, 2]}}
+    assert "matchserve" not in last_line("surf_cached", keys)
+
+
+def test_the_clients_errors_have_codes_and_survive_pickling(addresses, photos, tmp_path):
+    (junk := tmp_path / "a photo.jpg").write_text("junk")
+    with Client(addresses[tritonclient.grpc]) as client:
+        narrow = Features(np.ones((2, 2)), np.ones(2), np.ones((64, 2)), (9, 9))
+        errors = all_at_once(
+            [
+                lambda: client.match(photos[0], junk),
+                lambda: client.match_features(narrow, narrow),
+                lambda: client.match(*photos, "surf"),
+                lambda: client.match(*photos, timeout=1e-6),
+                lambda: Client(f"127.0.0.1:{free_port()}").models(),
+            ]
+        )
+    copies = pickle.loads(pickle.dumps(errors))
+    assert [x.code for x in copies] == ["bad_image", "bad_input", "unknown_model", "deadline_exceeded", "unreachable"]
+    assert (copies[0].image, f"{junk} {copies[0].problem}") == (str(junk), str(errors[0]))
+    assert str(errors[1]).startswith("descriptors0 has width 64, and sift takes descriptors of width 128")
+    assert not any("{" in str(error) for error in errors[:3])
 
 
 def test_the_client_finds_the_only_model(addresses, photos):

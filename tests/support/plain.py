@@ -11,19 +11,19 @@ from matchserve import Client
 class PublicClient(Client):
     """It calls NAME, NAME_extract and NAME_features, as if the server had no NAME~direct."""
 
-    def _link(self):
-        connection, direct = super()._link()
-        direct._inputs_of = lambda *_: {}
-        return connection, direct
+    def _remote(self):
+        remote = super()._remote()
+        remote._direct_signature = lambda *_: {}
+        return remote
 
 
 class RemoteClient(Client):
     """It sends everything through gRPC, as a client on another machine does."""
 
-    def _link(self):
-        connection, direct = super()._link()
-        direct._shared_region = lambda: None
-        return connection, direct
+    def _remote(self):
+        remote = super()._remote()
+        remote._handoff.close()
+        return remote
 
 
 def file_tensor(content):

@@ -1,42 +1,40 @@
-"""What is behind `Client.match_many`."""
+"""Sorts a stream of pairs into those of features, which share requests, and those with an image, which go alone."""
 
 import contextlib
 import reprlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from matchserve.errors import InputError
 from matchserve.images import UNREADABLE, ImageLike, SupportsArray, as_array, encode
+from matchserve.ordered import Job, Window
 from matchserve.results import Features, Matches
-from matchserve.streaming.batches import Batches
 from matchserve.streaming.server_cache import Outcome, ServerCache, Side, settle
 
 Pair = Sequence[ImageLike | Features]
 
+# The server is given this much work ahead. More would only bring timeouts, and a backlog after Ctrl-C.
+BACKLOG_SECONDS = 1.0
 # A pair's work grows with the square of its keypoints, from the server's smallest bucket up.
 FEWEST_KEYPOINTS, USUAL_KEYPOINTS = 256, 1024
 
 
-@dataclass(slots=True)
-class _Job:
+class _Queued(NamedTuple):
     pair: Pair
-    # The same, with images copied that the caller could change before their turn.
-    copied: Pair
-    # Those of its sides that are features.
-    sides: list[Side]
-    work: int = USUAL_KEYPOINTS**2
-    new_bytes: int = 0
-    largest_batch: int = 1
+    # Its images are copied, since the caller could change them before their turn. What is no pair has no sides.
+    sides: list[Any]
 
 
 @dataclass(frozen=True)
 class PairStream:
-    match_images: Callable[[ImageLike, ImageLike], Matches]
-    extract: Callable[[ImageLike], Features]
+    """The two functions take images by the names of their arguments."""
+
+    match_images: Callable[[Mapping[str, ImageLike]], Matches]
+    extract: Callable[[Mapping[str, ImageLike]], Features]
     cache: ServerCache
 
     def run(
@@ -46,56 +44,53 @@ class PairStream:
         timeout: float,
         on_error: Callable[[Pair, InputError], object] | None,
     ) -> Generator[Matches, None, None]:
-        with contextlib.closing(Batches(self._match, in_flight, timeout).run(map(self._job, pairs))) as outcomes:
-            for job, outcome in outcomes:
+        window = Window(self._match, in_flight, min(BACKLOG_SECONDS, timeout / 4))
+        with contextlib.closing(window.run(map(self._job, pairs))) as outcomes:
+            for queued, outcome in outcomes:
                 if isinstance(outcome, Matches):
                     yield outcome
-                elif on_error and isinstance(outcome, InputError):
-                    on_error(job.pair, outcome)
+                elif on_error:
+                    on_error(queued.pair, outcome)
                 else:
                     raise outcome
 
-    def _job(self, pair: Pair) -> _Job:
-        sides = [self.cache.side(side) for side in pair if isinstance(side, Features)] if _is_pair(pair) else []
-        if len(sides) < 2:
-            return _Job(pair, list(map(_copied, pair)) if _is_pair(pair) else pair, sides)
+    def _job(self, pair: Pair) -> Job[_Queued]:
+        is_pair = isinstance(pair, Sequence | np.ndarray) and not isinstance(pair, str | bytes) and len(pair) == 2
+        sides = [self.cache.side(x) if isinstance(x, Features) else _copied(x) for x in pair] if is_pair else []
+        if len(_features_among(sides)) < 2:
+            return Job(_Queued(pair, sides), USUAL_KEYPOINTS**2)
         keypoints = max(len(sides[0].features), len(sides[1].features), FEWEST_KEYPOINTS)
         new_bytes = sum(side.features.descriptors.nbytes for side in sides if side.is_new)
-        return _Job(pair, pair, sides, keypoints**2, new_bytes, self.cache.largest_batch)
+        return Job(_Queued(pair, sides), keypoints**2, new_bytes, self.cache.largest_batch)
 
-    def _match(self, jobs: list[_Job]) -> list[Outcome]:
-        if len(jobs[0].sides) == 2:
-            return self.cache.match([job.sides for job in jobs])
-        (job,) = jobs
+    def _match(self, batch: list[_Queued]) -> Sequence[Outcome]:
+        pair, sides = batch[0]
+        if not sides:
+            return [InputError(f"pairs holds {reprlib.repr(pair)}; give two images or Features for each pair")]
+        if len(features := _features_among(sides)) == 2:
+            return self.cache.match([queued.sides for queued in batch])
         try:
-            return [self._match_with_an_image(job)]
+            if not features:
+                return [self.match_images({"image0": sides[0], "image1": sides[1]})]
+            return self.cache.match([[x if isinstance(x, Side) else Side(self.extract({"image": x})) for x in sides]])
         except InputError as error:
             return [error]
         finally:
-            settle(job.sides)
-
-    def _match_with_an_image(self, job: _Job) -> Outcome:
-        if not _is_pair(job.pair):
-            raise InputError(f"pairs holds {reprlib.repr(job.pair)}; give two images or Features for each pair")
-        first, second = job.copied
-        if not (isinstance(first, Features) or isinstance(second, Features)):
-            return self.match_images(first, second)
-        sides = [job.sides[0] if isinstance(side, Features) else Side(self.extract(side)) for side in job.copied]
-        return self.cache.match([sides])[0]
+            settle(features)
 
 
-def _copied(side: Any) -> Any:
+def _features_among(sides: Sequence[object]) -> list[Side]:
+    return [side for side in sides if isinstance(side, Side)]
+
+
+def _copied(image: Any) -> Any:
     """What cannot be copied is left to be refused in its turn."""
     with contextlib.suppress(*UNREADABLE):
-        if isinstance(side, bytearray | memoryview):
-            return bytes(side)
-        if isinstance(side, Image.Image):
+        if isinstance(image, bytearray | memoryview):
+            return bytes(image)
+        if isinstance(image, Image.Image):
             # A copy would lose a TIFF's tags.
-            return encode(side, "image")
-        if isinstance(side, SupportsArray):
-            return np.array(as_array(side))
-    return side
-
-
-def _is_pair(pair: object) -> bool:
-    return isinstance(pair, Sequence | np.ndarray) and not isinstance(pair, str | bytes) and len(pair) == 2
+            return encode(image, "image")
+        if isinstance(image, SupportsArray):
+            return np.array(as_array(image))
+    return image

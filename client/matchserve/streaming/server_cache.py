@@ -13,12 +13,12 @@ from matchserve.results import Features, Matches
 from matchserve.tensors import feature_tensors, matches_between, origin_of
 from matchserve.transport.wire import Joined, Tensors
 
-# Features inside an entry of `keys`: this mark, the width, the height and the count, then the three arrays.
+# An entry of `keys` that holds features has this mark, the width, the height and the count, then the three arrays.
 PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")
 MOST_REQUEST_BYTES = 40 * 10**6
-# The second adds the features that the first missed, but it may go to a server that lacks others.
+# The second try adds the features that the first missed, but it may go to a server that lacks others.
 TRIES_BY_KEY = 2
-# The least that NAME_cached can be asked.
+# This is the least that NAME_cached can be asked.
 NO_KEYPOINTS = {"keys": np.array([[PACKED_HEADER.pack(PACKED_MARK, 1, 1, 0), b"@0"]], object)}
 
 Outcome = Matches | InputError
@@ -27,7 +27,7 @@ Outcome = Matches | InputError
 @dataclass
 class _Entry:
     key: bytes = b""
-    # Set once the first request that carried the features has ended, well or badly.
+    # It is set once the first request that carried the features has ended, well or badly.
     settled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -35,7 +35,7 @@ class _Entry:
 class Side:
     features: Features
     entry: _Entry = field(default_factory=_Entry)
-    # Whether this is the first pair to use them.
+    # The first pair to use the features is the one that sends them.
     is_new: bool = True
 
 
@@ -53,11 +53,11 @@ class ServerCache:
 
     @property
     def largest_batch(self) -> int:
-        """Half of the server's, which then has room to join a small request to a full one."""
+        """This is half of the server's, which then has room to join a small request to a full one."""
         return max(1, (self._max_batch_size or 1) // 2)
 
     def side(self, features: Features) -> Side:
-        """From one thread, in the order in which pairs go to `match`."""
+        """Call this from one thread, in the order in which pairs go to `match`."""
         if entry := self._entries.get(features):
             return Side(features, entry, is_new=False)
         side = Side(features)
@@ -124,21 +124,19 @@ def settle(sides: Iterable[Side]) -> None:
 
 
 def _inputs(sides: Sides, carried: Collection[Features]) -> Tensors:
-    keys: list[bytes | Joined] = [b"" if side.features in carried else side.entry.key for side in sides]
-    tensors: Tensors = {}
-    if len(sides) == 2:
-        # As tensors, which every server takes, and whose faults it can name.
-        for index, side in enumerate(sides):
-            tensors |= {} if keys[index] else feature_tensors(side.features, index)
-    elif sum(features.descriptors.nbytes for features in carried) > MOST_REQUEST_BYTES:
+    """Each entry is a key, or carried features, or the position at which they have already appeared."""
+    if len(sides) > 2 and sum(features.descriptors.nbytes for features in carried) > MOST_REQUEST_BYTES:
         raise InputError("these features are too large for one request; send fewer pairs in it")
-    else:
-        positions: dict[Features, int] = {}
-        for position, side in enumerate(sides):
-            if not keys[position]:
-                first = positions.setdefault(side.features, position)
-                keys[position] = _packed(side.features) if first == position else b"@%d" % first
-    return {"keys": np.array(keys, object).reshape(-1, 2)} | tensors
+    entries: list[bytes | Joined] = []
+    positions: dict[Features, int] = {}
+    for position, side in enumerate(sides):
+        if side.features not in carried:
+            entries.append(side.entry.key)
+        elif (first := positions.setdefault(side.features, position)) == position:
+            entries.append(_packed(side.features))
+        else:
+            entries.append(b"@%d" % first)
+    return {"keys": np.array(entries, object).reshape(-1, 2)}
 
 
 def _packed(features: Features) -> Joined:

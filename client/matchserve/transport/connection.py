@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -23,12 +23,22 @@ CONNECT_MILLISECONDS = 5000
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
 # A server whose request ids start with this mixes the id into its cache keys.
-REQUEST_MARK = "matchserve:"
+CLIENT_MARK = "matchserve:"
 # A server that has vanished is noticed this long after its last sign of life: the wait for a ping, then for its answer.
 KEEPALIVE_MILLISECONDS = 20_000, 10_000
 
 
+class TensorType(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+Signature = dict[str, TensorType]
+
+
 class Connection:
+    """One gRPC channel to all the servers of `url`. The arguments are those of `Client`."""
+
     def __init__(
         self,
         url: str | Sequence[str],
@@ -45,17 +55,17 @@ class Connection:
             raise InputError(f"reconnect_seconds is {reconnect_seconds!r}; give a number of seconds, or 0")
         self.url = ",".join(map(str, servers))
         self._tls, self._reconnect_seconds = bool(tls), reconnect_seconds
-        self.is_local = _is_one_local_server(servers)
-        self._request_id = REQUEST_MARK + secrets.token_hex(16)
+        self.is_local = len(servers) == 1 and servers[0].is_loopback
+        self._request_id = CLIENT_MARK + secrets.token_hex(16)
         self._metadata = security.metadata(headers or {})
         if not (tls or trusted_network or all(server.is_loopback for server in servers)):
             security.require_no_secret(self._metadata, self.url)
         with GATE:
-            self._channel = _channel(servers, Tls() if tls is True else tls or None)
+            self._channel = _channel(servers, Tls() if tls is True else tls or None, self.is_local)
         self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        # Without a serialiser, so that it takes and gives bytes.
+        # It has no serialiser, so it takes and gives bytes.
         self._infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        # The models that have answered, and "" once a call about none has.
+        # These models have answered, so they are worth waiting for. "" stands for a call that is about no model.
         self._answered: set[str] = set()
         self._closed = threading.Event()
 
@@ -64,7 +74,7 @@ class Connection:
         with GATE:
             self._channel.close()
 
-    def infer(self, model: str, inputs: Tensors, parameters: Mapping[str, str], deadline: Deadline) -> Tensors:
+    def infer(self, model: str, inputs: Tensors, parameters: wire.Parameters, deadline: Deadline) -> Tensors:
         request = wire.encode(model, inputs, parameters, self._request_id)
         return wire.decode(self._call(self._infer, request, deadline, model))
 
@@ -73,13 +83,9 @@ class Connection:
         request = getattr(service_pb2, f"{method}Request")(**fields)
         return self._call(getattr(self._service, method), request, deadline, about)
 
-    def inputs(self, model: str, deadline: Deadline) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
-        """The type and shape of each."""
+    def inputs(self, model: str, deadline: Deadline) -> Signature:
         inputs = self.ask("ModelMetadata", deadline, model, name=model).inputs
-        return {tensor.name: (np.dtype(wire.numpy_type(tensor.datatype)), tuple(tensor.shape)) for tensor in inputs}
-
-    def max_batch_size(self, model: str, deadline: Deadline) -> int:
-        return int(self._config(model, deadline).max_batch_size)
+        return {one.name: TensorType(np.dtype(wire.numpy_type(one.datatype)), tuple(one.shape)) for one in inputs}
 
     def models_with_role(self, role: str, deadline: Deadline) -> list[str]:
         index = self.ask("RepositoryIndex", deadline, ready=True)
@@ -89,9 +95,6 @@ class Connection:
             with contextlib.suppress(UnknownModel):
                 configs.append(self.ask("ModelConfig", deadline, name=name).config)
         return [config.name for config in configs if config.parameters[ROLE_PARAMETER].string_value == role]
-
-    def _config(self, model: str, deadline: Deadline) -> Any:
-        return self.ask("ModelConfig", deadline, model, name=model).config
 
     def _call(self, method: Callable[..., Any], request: object, deadline: Deadline, model: str) -> Any:
         retries = Retries(deadline, self._reconnect_seconds)
@@ -117,11 +120,7 @@ class Connection:
         raise MatchserveError("this Client is closed; make a new one")
 
 
-def _is_one_local_server(servers: Sequence[Address]) -> bool:
-    return len(servers) == 1 and servers[0].is_loopback
-
-
-def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
+def _channel(servers: Sequence[Address], tls: Tls | None, is_local: bool) -> grpc.Channel:
     options: dict[str, object] = {
         "grpc.max_send_message_length": MAX_GRPC_MESSAGE_SIZE,
         "grpc.max_receive_message_length": MAX_GRPC_MESSAGE_SIZE,
@@ -136,10 +135,9 @@ def _channel(servers: Sequence[Address], tls: Tls | None) -> grpc.Channel:
     }
     options["grpc.keepalive_time_ms"], options["grpc.keepalive_timeout_ms"] = KEEPALIVE_MILLISECONDS
     options["grpc.http2.ping_timeout_ms"] = KEEPALIVE_MILLISECONDS[1]
-    one_local_server = _is_one_local_server(servers)
-    if not one_local_server:
+    if not is_local:
         options["grpc.lb_policy_name"] = "round_robin"
-    if one_local_server or len(servers) > 1:
+    if is_local or len(servers) > 1:
         # A proxy would be asked for the whole list as one host.
         options["grpc.enable_http_proxy"] = 0
     if tls and tls.server_name:

@@ -8,7 +8,7 @@ import numpy as np
 from matchserve.errors import InputError
 from matchserve.transport.failures import Cause, FailedCall
 
-# About a year. A far longer deadline overflows in gRPC and passes at once.
+# This is about a year. A far longer deadline overflows in gRPC and passes at once.
 LONGEST_SECONDS = 3e7
 RECONNECT_SECONDS = 30.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 1.0
@@ -31,7 +31,7 @@ class Deadline:
 
 
 class Retries:
-    """Those of one request. No request changes what a later one gets, so one that may have run is safe to repeat."""
+    """The retries of one request. None changes what a later one gets, so one that may have run is safe to repeat."""
 
     def __init__(self, deadline: Deadline, reconnect_seconds: float) -> None:
         self._deadline, self._reconnect_seconds = deadline, reconnect_seconds

@@ -17,14 +17,17 @@ SECRET_HEADER = re.compile("auth|cookie|credential|key|passw|secret|session|sign
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    """How to check the server, and what to show one that asks for a client's certificate. The files are PEM."""
+    """How to check the server, and what to show one that asks for a client's certificate. The files are PEM.
 
-    # By default, the public authorities that gRPC trusts.
+    Args:
+        ca: The authority that signed the server's certificate. By default, the public ones that gRPC trusts.
+        cert, key: This client's certificate and its key, which by default is in the same file.
+        server_name: The name that the server's certificate must have. By default, the host of the first address.
+    """
+
     ca: PathLike | None = None
     cert: PathLike | None = None
-    # By default, in the file of `cert`.
     key: PathLike | None = None
-    # The name that the server's certificate must have. By default, the host of the first address.
     server_name: str | None = None
 
 

@@ -12,10 +12,11 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
 Tensors = dict[str, NDArray[Any]]
+Parameters = Mapping[str, str]
 
 # Each string of a BYTES tensor follows its length.
 LENGTH = struct.Struct("<I")
-# Protobuf's tag for a field of bytes.
+# This is how protobuf tags a field of bytes.
 RAW_INPUT_TAG = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
 
 triton_type, numpy_type = cache(np_to_triton_dtype), cache(triton_to_np_dtype)
@@ -28,7 +29,7 @@ class Joined:
     parts: Sequence[bytes | memoryview]
 
 
-def encode(model: str, inputs: Tensors, parameters: Mapping[str, str], request_id: str = "") -> bytes:
+def encode(model: str, inputs: Tensors, parameters: Parameters, request_id: str = "") -> bytes:
     request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     for name, text in parameters.items():
         request.parameters[name].string_param = text
@@ -45,7 +46,6 @@ def encode(model: str, inputs: Tensors, parameters: Mapping[str, str], request_i
 
 
 def _string(item: object) -> tuple[bytes | memoryview, ...]:
-    """Its length, and its bytes."""
     parts = item.parts if isinstance(item, Joined) else [item if isinstance(item, bytes) else str(item).encode()]
     return LENGTH.pack(sum(map(len, parts))), *parts
 
@@ -60,6 +60,7 @@ def _field_header(length: int) -> bytearray:
 
 
 def decode(message: bytes) -> Tensors:
+    """Arrays of numbers are read-only, so results can keep them without another copy."""
     response = service_pb2.ModelInferResponse.FromString(message)
     outputs = {}
     for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
@@ -67,8 +68,7 @@ def decode(message: bytes) -> Tensors:
         if kind == "BYTES":
             outputs[output.name] = np.array(list(_strings(content)), object).reshape(shape)
         else:
-            # A copy, because callers expect to be able to write to their results.
-            outputs[output.name] = np.ndarray(shape, numpy_type(kind), content).copy()
+            outputs[output.name] = np.ndarray(shape, numpy_type(kind), content)
     return outputs
 
 

@@ -28,18 +28,20 @@ CLIENT_MARK = "matchserve:"
 class Request:
     tensors: Tensors
     parameters: Mapping[str, object]
-    # The names of the outputs that it asks for.
+    # Only the outputs that it names here are sent.
     outputs: Collection[str] = ()
     id: str = ""
 
     @property
     def salt(self) -> bytes:
-        """For its cache keys, which other callers then cannot work out."""
+        """This is mixed into its cache keys, which other callers then cannot work out."""
         return self.id.encode() if self.id.startswith(CLIENT_MARK) else b""
 
 
 class Step(Generic[Job]):
-    # Of a step that runs a pipeline.
+    """What one Triton model does."""
+
+    # Only a step that runs a pipeline has them.
     timers: Timers | None = None
 
     def prepare(self, request: Request) -> Job:
@@ -70,7 +72,7 @@ class Step(Generic[Job]):
 
 
 class MatchingStep(Step[Job]):
-    """A step of a matching model."""
+    """A step of a model that `matchserve build` made."""
 
     def __init__(self, folder: Path, device: int) -> None:
         self.manifest = Manifest.read(folder)

@@ -25,10 +25,10 @@ FEATURE_INPUTS = {f"{name}{side}" for name in FEATURE_TENSORS for side in (0, 1)
 @dataclass(frozen=True)
 class _Job:
     request: Request
-    # One photo to extract, or two sides to match. None of either asks only for the address of the handoff's socket.
+    # It has one photo to extract, or two sides to match. With none, its answer is the address of the handoff's socket.
     sides: Sequence[Photo | Features]
     settings: Settings
-    handed: bool
+    by_handoff: bool
 
 
 class DirectStep(MatchingStep[_Job]):
@@ -43,13 +43,14 @@ class DirectStep(MatchingStep[_Job]):
     def prepare(self, request: Request) -> _Job:
         with self._pipeline.timers.timing(TRANSPORT):
             if handoff.INPUT not in request.tensors:
-                return self._job(request, handed=False)
-            if (handed := self._regions.read(request.tensors[handoff.INPUT])) is None:
-                return _Job(request, [], self.manifest.defaults, handed=True)
-            self._pipeline.timers.seconds[QUEUE] += handed.seconds
-            return self._job(replace(request, tensors=handed.tensors), handed=True)
+                return self._job(request, by_handoff=False)
+            if (shared := self._regions.read(request.tensors[handoff.INPUT])) is None:
+                return _Job(request, [], self.manifest.defaults, by_handoff=True)
+            tensors, waited_seconds = shared
+            self._pipeline.timers.seconds[QUEUE] += waited_seconds
+            return self._job(replace(request, tensors=tensors), by_handoff=True)
 
-    def _job(self, request: Request, *, handed: bool) -> _Job:
+    def _job(self, request: Request, *, by_handoff: bool) -> _Job:
         tensors, defaults = request.tensors, self.manifest.defaults
         for name, tensor in tensors.items():
             if len(tensor) != 1:
@@ -59,7 +60,7 @@ class DirectStep(MatchingStep[_Job]):
                 )
         if tensors.keys() == FEATURE_INPUTS:
             settings = defaults.overridden(request.parameters, MATCHING)
-            return _Job(request, [from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings, handed)
+            return _Job(request, [from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings, by_handoff)
         files = {name.replace("file", "image"): tensor for name, tensor in sorted(tensors.items())}
         if list(files) not in (["image"], ["image0", "image1"]) or not self.manifest.detector:
             raise BadInput(
@@ -67,7 +68,8 @@ class DirectStep(MatchingStep[_Job]):
                 "two to match, or all the features of two"
             )
         settings = defaults.overridden(request.parameters, EXTRACTION + MATCHING * (len(files) - 1))
-        return _Job(request, [open_photo(_content(x), settings, name) for name, x in files.items()], settings, handed)
+        photos = [open_photo(_content(x), settings, name) for name, x in files.items()]
+        return _Job(request, photos, settings, by_handoff)
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
         # Both are queued before either is waited for.
@@ -86,7 +88,7 @@ class DirectStep(MatchingStep[_Job]):
         views = [side.view for side in job.sides if isinstance(side, Photo)]
         if isinstance(result, Features):
             # The config promises float32, and a handoff says what it holds.
-            descriptors = result.descriptors if job.handed else converted(result.descriptors, np.float32)
+            descriptors = result.descriptors if job.by_handoff else converted(result.descriptors, np.float32)
             answer = _in_image(views[0], result, "") | {"descriptors": descriptors[None]}
             answer["view_to_image"] = views[0].to_image[None]
         else:
@@ -94,7 +96,7 @@ class DirectStep(MatchingStep[_Job]):
             for index, (view, side) in enumerate(zip(views, result, strict=False)):
                 answer |= _in_image(view, side, str(index))
         answer |= self.origin(job.request)
-        return handoff.reply(answer) if job.handed else answer
+        return handoff.reply(answer) if job.by_handoff else answer
 
 
 class ExtractStep(DirectStep):

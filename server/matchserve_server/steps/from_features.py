@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from matchserve_server.steps.pair_requests import cached_sides, from_tensors
 
 class _Job(NamedTuple):
     pairs: list[tuple[Side, Side, Settings]]
-    # The outputs that go back beside the matches.
-    beside: Tensors
+    other_outputs: Tensors
 
 
 class PadStep(MatchingStep[Tensors]):
@@ -67,7 +66,7 @@ class MatcherStep(MatchingStep[tuple[_Job, int]]):
         def side(row: int, index: int) -> Features:
             keypoints, scores, descriptors = (tensors[x][row, index] for x in ("keypoints", "scores", "descriptors"))
             padded = Features(keypoints, scores, descriptors, tuple(tensors["image_sizes"][row, index].tolist()))
-            # At its true count, so that a long neighbour changes neither a pair's cost nor its rounding.
+            # It runs at its true count, so that a long neighbour changes neither a pair's cost nor its rounding.
             return padded[: max(tensors["counts"][row, index], 0)]
 
         thresholds = enumerate(tensors["match_threshold"].ravel().tolist())
@@ -101,7 +100,7 @@ class CachedStep(MatchingStep[_Job]):
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
         return [
-            rows if isinstance(rows, Exception) else pack(list(map(matches_of, rows))) | job.beside
+            rows if isinstance(rows, Exception) else pack(list(map(matches_of, rows))) | job.other_outputs
             for rows, job in zip(_matched(self._pipeline, jobs), jobs, strict=True)
         ]
 
@@ -116,7 +115,7 @@ class UnpadStep(MatchingStep[Tensors]):
 
 
 def matches_of(pair: tuple[Matched, Matched]) -> Tensors:
-    """A batch of one."""
+    """The outputs for a batch of one pair."""
     return {
         f"{name}{index}": array[None]
         for index, side in enumerate(pair)
@@ -125,14 +124,10 @@ def matches_of(pair: tuple[Matched, Matched]) -> Tensors:
 
 
 def _matched(pipeline: Pipeline, jobs: Sequence[_Job]) -> list[list[tuple[Matched, Matched]] | Exception]:
-    """A request fails as a whole."""
+    """The rows of each request, or the first of their failures, since a request fails as a whole."""
     results = iter(pipeline.match([pair for job in jobs for pair in job.pairs]).result())
-    outcomes: list[list[tuple[Matched, Matched]] | Exception] = []
-    for job in jobs:
-        own = list(islice(results, len(job.pairs)))
-        faults = [result for result in own if isinstance(result, Exception)]
-        outcomes.append(faults[0] if faults else [result for result in own if not isinstance(result, Exception)])
-    return outcomes
+    requests: list[list[Any]] = [list(islice(results, len(job.pairs))) for job in jobs]
+    return [next((row for row in rows if isinstance(row, Exception)), rows) for rows in requests]
 
 
 def _padded(rows: Sequence[tuple[Matched, Matched]], size: int) -> Tensors:

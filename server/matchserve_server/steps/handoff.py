@@ -17,7 +17,6 @@ import socket
 import struct
 import threading
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,12 +28,6 @@ SOCKET_PREFIX = "matchserve-"
 TOKEN_LENGTH = 32
 TYPES = ("uint8", "int32", "float16", "float32")
 CREDENTIALS, TABLE_LENGTH = struct.Struct("3i"), struct.Struct("<I")
-
-
-class Handed(NamedTuple):
-    tensors: Tensors
-    # Since the client sent the request.
-    seconds: float
 
 
 class Regions:
@@ -52,14 +45,14 @@ class Regions:
         self._selector.register(self._listener, selectors.EVENT_READ)
         threading.Thread(target=self._serve, name="handoff", daemon=True).start()
 
-    def read(self, message: Array) -> Handed | None:
-        """None if this process has not been given the region."""
+    def read(self, message: Array) -> tuple[Tensors, float] | None:
+        """The tensors and the seconds since they were sent, or None if this process has not been given the region."""
         try:
             fields = json.loads(message.tobytes())
             if (region := self._regions.get(fields["region"])) is None:
                 return None
             tensors = {name: _tensor(region, *place) for name, place in fields["tensors"].items()}
-            return Handed(tensors, max(time.monotonic() - fields["sent"], 0))
+            return tensors, max(time.monotonic() - fields["sent"], 0)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise BadInput(f"{INPUT} is not a message of matchserve.Client; send the tensors themselves") from error
 

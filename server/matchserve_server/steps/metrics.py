@@ -42,8 +42,8 @@ class Metrics:
             totals: dict[str, dict[str, Any]]
             totals = {"stage": dict(self._timers.seconds), "decoder": dict(self._timers.photos)}
             with contextlib.suppress(backend.TritonModelException):
-                for label, own in totals.items():
-                    for value, total in own.items():
+                for label, by_value in totals.items():
+                    for value, total in by_value.items():
                         self._raise_to(total, label, value)
 
     def _raise_to(self, total: float, label: str, value: str) -> None:

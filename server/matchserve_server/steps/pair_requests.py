@@ -17,7 +17,7 @@ FEATURE_TENSORS = ("keypoints", "scores", "descriptors", "image_size")
 # Tensors hold features of one count, and for every row or none. So an entry of `keys` may hold features itself:
 # this mark, the image's width and height, the count, then the three arrays as float32.
 PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")
-# An entry that stands for an earlier one of its request, counting row by row from 0.
+# Such an entry stands for an earlier one of its request, counting row by row from 0.
 REPEAT = re.compile(rb"@(\d{1,9})")
 
 
@@ -74,12 +74,14 @@ def from_tensors(tensors: Tensors, position: int, manifest: Manifest) -> Feature
 
 
 def _unpacked(entry: bytes, position: int, manifest: Manifest) -> Features:
-    descriptor_width = manifest.descriptor_width
     _, width, height, count = PACKED_HEADER.unpack_from(entry[: PACKED_HEADER.size].ljust(PACKED_HEADER.size, b"\0"))
-    if len(entry) != (expected := PACKED_HEADER.size + 4 * count * (3 + descriptor_width)):
+    # The descriptors' width is whatever the length implies, so that `validate` can name a wrong one.
+    array_bytes = len(entry) - PACKED_HEADER.size
+    descriptor_width = max(array_bytes // (4 * count) - 3, 0) if count else manifest.descriptor_width
+    if array_bytes != 4 * count * (3 + descriptor_width):
         raise BadInput(
-            f"entry {position} of keys has {len(entry)} bytes, and {count} keypoints with descriptors of width "
-            f"{descriptor_width} take {expected}; give the header, then keypoints, scores and descriptors as float32"
+            f"entry {position} of keys has {len(entry)} bytes, which does not fit its {count} keypoints; "
+            "give the header, then keypoints, scores and descriptors as float32"
         )
     values = np.frombuffer(entry, "<f4", offset=PACKED_HEADER.size)
     keypoints, scores, descriptors = np.split(values, [2 * count, 3 * count])

@@ -1,0 +1,157 @@
+"""A server's matching models. Each call takes the cheapest route to one that its repository and this machine offer."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from matchserve import images
+from matchserve.errors import BadImage, InputError, UnknownModel, require_one_build
+from matchserve.images import ImageLike
+from matchserve.tensors import origin_of
+from matchserve.transport.connection import Connection, Signature
+from matchserve.transport.handoff import Handoff, Inputs
+from matchserve.transport.retries import Deadline
+from matchserve.transport.wire import Parameters, Tensors
+
+# A build is spread over several Triton models, which add these to its name.
+SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached", "direct": "~direct"}
+# What NAME~direct takes, or that there is none, is remembered for this long.
+KNOWN_SECONDS = 30
+# gRPC does not say which server answered, but requests go round up to this many.
+SERVERS_COMPARED = 16
+RELOAD = "and restart it, or serve with --reload"
+
+
+class Remote(Connection):
+    """A `model` of None stands for the only one, so the methods that send return its name beside the answer."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._handoff = Handoff(self)
+        self._only_model: dict[str, str] = {}
+        # Each signature is kept with the time at which it goes stale.
+        self._direct_signatures: dict[str, tuple[Signature, float]] = {}
+
+    def close(self) -> None:
+        super().close()
+        self._handoff.close()
+
+    def models(self, role: str, deadline: Deadline) -> list[str]:
+        return [name.removesuffix(SUFFIXES[role]) for name in self.models_with_role(role, deadline)]
+
+    def send_images(
+        self, role: str, model: str | None, given: Mapping[str, ImageLike], settings: Parameters, deadline: Deadline
+    ) -> tuple[str, Tensors]:
+        labels = {name: images.label_of(image, name) for name, image in given.items()}
+        files = {name: images.file_of(image, labels[name]) for name, image in given.items()}
+        try:
+            with self._choosing(role, model, deadline) as model:
+                direct = {name.replace("image", "file"): file for name, file in files.items()}
+                if answer := self._send_direct(model, direct, settings, deadline):
+                    return model, answer
+                inputs = {name: np.array([[np.asarray(file).tobytes()]], object) for name, file in files.items()}
+                return model, self.infer(model + SUFFIXES[role], inputs, settings, deadline)
+        except BadImage as error:
+            # The server knows an image only by the name of its tensor.
+            raise BadImage(labels.get(error.image, error.image), error.problem) from error
+
+    def send_features(
+        self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
+    ) -> tuple[str, Tensors]:
+        with self._choosing("features", model, deadline) as model:
+            if answer := self._send_direct(model, inputs, settings, deadline):
+                return model, answer
+            public = model + SUFFIXES["features"]
+            try:
+                return model, self.infer(public, inputs, settings, deadline)
+            except InputError as error:
+                # Triton itself refuses descriptors of another width, in terms of its own shapes.
+                if error.code == InputError.code and (wrong := _misfit(inputs, taken := self.inputs(public, deadline))):
+                    raise InputError(
+                        f"{wrong} has width {inputs[wrong].shape[1]}, and {model} takes descriptors of width "
+                        f"{taken[wrong].shape[1]}; give features from the same kind of extractor"
+                    ) from error
+                raise
+
+    def send_keys(
+        self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
+    ) -> tuple[str, Tensors]:
+        with self._choosing("cached", model, deadline) as model:
+            return model, self.infer(model + SUFFIXES["cached"], inputs, settings, deadline)
+
+    def identify(self, model: str | None, probe: Tensors, deadline: Deadline) -> tuple[str, str]:
+        answers = [self.send_keys(model, probe, {}, deadline) for _ in range(1 if self.is_local else SERVERS_COMPARED)]
+        name, fingerprints = answers[0][0], [origin_of(answer)["fingerprint"] for _, answer in answers]
+        require_one_build(name, *fingerprints)
+        return name, fingerprints[0]
+
+    def max_batch_size(self, model: str | None, deadline: Deadline) -> int:
+        with self._choosing("cached", model, deadline) as model:
+            cached = model + SUFFIXES["cached"]
+            return int(self.ask("ModelConfig", deadline, cached, name=cached).config.max_batch_size)
+
+    def input_types(self, model: str, deadline: Deadline) -> dict[str, np.dtype[Any]]:
+        """`model` is one that `matchserve convert` made."""
+        try:
+            return {name: tensor.dtype for name, tensor in self.inputs(model, deadline).items()}
+        except UnknownModel as error:
+            served = ", ".join(self.models_with_role("converted", deadline)) or "none"
+            raise UnknownModel(
+                f"the server at {self.url} has no model {model!r} (its converted ones are {served}); "
+                f"add it with `matchserve convert` {RELOAD}"
+            ) from error
+
+    @contextlib.contextmanager
+    def _choosing(self, role: str, model: str | None, deadline: Deadline) -> Iterator[str]:
+        """Give the name to call. If the server turns out not to have it, the error lists those that it has."""
+        if model is None and (model := self._only_model.get(role)) is None:
+            if len(names := self.models(role, deadline)) != 1:
+                remedy = "name the model to use" if names else f"add one with `matchserve build` {RELOAD}"
+                raise UnknownModel(f"the server at {self.url} has {', '.join(names) or 'no models'}; {remedy}")
+            model = self._only_model[role] = names[0]
+        try:
+            yield model
+        except UnknownModel as error:
+            self._only_model.pop(role, None)
+            served = ", ".join(self.models(role, deadline)) or "none"
+            raise UnknownModel(
+                f"the server at {self.url} has no model {model!r} (it has {served}); "
+                f"choose one that it has, or add this one with `matchserve build` {RELOAD}"
+            ) from error
+
+    def _send_direct(self, model: str, inputs: Inputs, settings: Parameters, deadline: Deadline) -> Tensors | None:
+        """Return None unless NAME~direct takes these inputs. A repository from an earlier release has no such model."""
+        direct = model + SUFFIXES["direct"]
+        taken = self._direct_signature(direct, deadline)
+        if not inputs.keys() <= taken.keys() or _misfit(inputs, taken):
+            return None
+        try:
+            if answer := self._handoff.infer(direct, inputs, settings, deadline):
+                return answer
+            # A build that matches in fp16 takes its descriptors so. One that overflows is refused as infinite.
+            with np.errstate(over="ignore"):
+                tensors = {name: np.asarray(value, taken[name].dtype) for name, value in inputs.items()}
+            return self.infer(direct, tensors, settings, deadline)
+        except UnknownModel:
+            # Another of the servers, or a reloaded one, has another build.
+            self._direct_signatures.pop(direct, None)
+            return None
+
+    def _direct_signature(self, direct: str, deadline: Deadline) -> Signature:
+        signature, stale_at = self._direct_signatures.get(direct, ({}, 0))
+        if time.monotonic() > stale_at:
+            try:
+                signature = self.inputs(direct, deadline)
+            except UnknownModel:
+                signature = {}
+            self._direct_signatures[direct] = signature, time.monotonic() + KNOWN_SECONDS
+        return signature
+
+
+def _misfit(inputs: Inputs, taken: Signature) -> str | None:
+    """The name of the descriptors, if any, whose width is not the model's."""
+    names = (name for name in ("descriptors0", "descriptors1") if name in inputs)
+    return next((name for name in names if np.shape(inputs[name])[1] != taken[name].shape[1]), None)
