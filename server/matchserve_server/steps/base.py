@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 
@@ -48,7 +48,8 @@ class Step(Generic[Job]):
         raise NotImplementedError
 
     def run(self, jobs: Sequence[Job]) -> Sequence[Answer]:
-        raise NotImplementedError
+        """A step that only rearranges tensors has its answers once it has prepared them."""
+        return cast("Sequence[Answer]", jobs)
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         """One answer for each request. Nothing that goes wrong with one reaches the others."""

@@ -46,9 +46,6 @@ class PadStep(MatchingStep[Tensors]):
         pairs = [Pair(first, second, threshold) for first, second in zip(sides[::2], sides[1::2], strict=True)]
         return pad_all(pairs, bucket_for(max(map(len, sides)), manifest.buckets), manifest.descriptor_type) | keys
 
-    def run(self, jobs: Sequence[Tensors]) -> Sequence[Answer]:
-        return jobs
-
 
 class MatcherStep(MatchingStep[tuple[_Job, int]]):
     def load(self) -> None:
@@ -109,9 +106,6 @@ class UnpadStep(MatchingStep[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
         return unpad(request.tensors, counts) | self.origin(request, len(counts))
-
-    def run(self, jobs: Sequence[Tensors]) -> Sequence[Answer]:
-        return jobs
 
 
 def matches_of(pair: tuple[Matched, Matched]) -> Tensors:

@@ -12,7 +12,6 @@ import math
 import mmap
 import os
 import secrets
-import selectors
 import socket
 import struct
 import threading
@@ -40,9 +39,6 @@ class Regions:
         self._listener.bind(f"\0{self.address}")
         self._listener.listen()
         self._regions: dict[str, mmap.mmap] = {}
-        self._tokens: dict[socket.socket, str] = {}
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._listener, selectors.EVENT_READ)
         threading.Thread(target=self._serve, name="handoff", daemon=True).start()
 
     def read(self, message: Array) -> tuple[Tensors, float] | None:
@@ -58,44 +54,27 @@ class Regions:
 
     def _serve(self) -> None:
         while True:
-            for key, _ in self._selector.select():
-                with contextlib.suppress(OSError):
-                    if key.fileobj is self._listener:
-                        self._accept()
-                    elif isinstance(key.fileobj, socket.socket):
-                        self._hear(key.fileobj)
+            with contextlib.suppress(OSError, RuntimeError):
+                threading.Thread(target=self._hold, args=[self._listener.accept()[0]], daemon=True).start()
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        _, account, _ = CREDENTIALS.unpack(
-            connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
-        )
-        if account == os.geteuid():
-            self._selector.register(connection, selectors.EVENT_READ)
-        else:
-            connection.close()
-
-    def _hear(self, connection: socket.socket) -> None:
-        """A client speaks once. Anything after that is its end."""
-        descriptors: list[int] = []
-        try:
+    def _hold(self, connection: socket.socket) -> None:
+        """Keep a client's region for as long as its connection lasts."""
+        with connection, contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as cleanup:
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
+            if CREDENTIALS.unpack(peer)[1] != os.geteuid():
+                return
             token, descriptors, _, _ = socket.recv_fds(connection, TOKEN_LENGTH, 1)
+            for descriptor in descriptors:
+                cleanup.callback(os.close, descriptor)
             (descriptor,) = descriptors
             # Reading beyond the end of a file that has shrunk would kill this process.
-            is_sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-            if connection in self._tokens or len(token) != TOKEN_LENGTH or not is_sealed:
-                raise ValueError(token)
-            self._tokens[connection] = token.decode()
-            self._regions[token.decode()] = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
-            connection.send(token)
-        except (OSError, ValueError):
-            # A batch that is still reading the region keeps it mapped.
-            self._regions.pop(self._tokens.pop(connection, ""), None)
-            self._selector.unregister(connection)
-            connection.close()
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+            if len(token) == TOKEN_LENGTH and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                self._regions[token.decode()] = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+                # A batch that is still reading the region keeps it mapped.
+                cleanup.callback(self._regions.pop, token.decode(), None)
+                connection.send(token)
+                # A client speaks once, so anything more is its end.
+                connection.recv(1)
 
 
 def _tensor(region: mmap.mmap, dtype: str, shape: list[int], offset: int) -> Array:
