@@ -5,6 +5,9 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+import msgspec
 
 from matchserve_builder.build import build
 from support.running import ROOT, matchserve
@@ -26,12 +29,13 @@ def test_versions_and_whether_each_model_loads(sift_repository):
     assert f"--name damaged --engine onnxruntime --repository={sift_repository}`" in models["damaged"]["remedy"]
 
 
-def test_it_works_when_nothing_else_is_installed(tmp_path, sift_repository):
+def test_it_works_when_only_the_manifests_reader_is_installed(tmp_path, sift_repository):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     (packages,) = tmp_path.glob("bare/lib/*/site-packages")
     (packages / "ours.pth").write_text(
         "\n".join(str(ROOT / part) for part in ("builder", "cli", "client", "plugins", "runtime", "server"))
     )
+    (packages / "msgspec").symlink_to(Path(msgspec.__file__).parent)
     (packages / "matchserve-1.dist-info").mkdir()
     (packages / "matchserve-1.dist-info/METADATA").write_text("Name: matchserve\nVersion: 1\n")
     command = [tmp_path / "bare/bin/python", "-m", "matchserve_cli", "doctor"]

@@ -1,1 +1,1 @@
-"""`matchserve doctor`. It needs nothing but the standard library, and survives a library that crashes."""
+"""`matchserve doctor`. It needs no package but msgspec, and survives a library that crashes."""
