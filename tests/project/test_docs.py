@@ -15,8 +15,7 @@ from PIL import Image
 
 import matchserve
 from matchserve_builder import families
-from matchserve_cli.main import COMMANDS, parser
-from matchserve_cli.match import join_resize
+from matchserve_cli.main import COMMANDS, _with_resize_joined, parser
 from support import manual, running
 from support.manual import PAGES, code_blocks, links, sections
 from support.running import ROOT
@@ -95,7 +94,7 @@ def test_every_command_that_is_shown_parses():
     assert len(lines) > 25
     for line in lines:
         try:
-            parser().parse_args(join_resize(list(takewhile("|".__ne__, shlex.split(line, comments=True)))))
+            parser().parse_args(_with_resize_joined(list(takewhile("|".__ne__, shlex.split(line, comments=True)))))
         except SystemExit:
             pytest.fail(f"matchserve {line}")
 
@@ -148,3 +147,10 @@ def test_the_readme_lists_every_page():
 def test_the_pages_that_other_files_name_exist():
     search = ["git", "grep", "--only-matching", "-hIE", r"\bdocs/[a-z/-]+\.md", "--", ":!tests/fixtures"]
     assert set(subprocess.check_output(search, cwd=ROOT, text=True).split()) <= set(PAGES)
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    files = subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines()
+    named = {name for text in PAGES.values() for name in re.findall(r"`([\w/]+\.(?:py|cu))`", text)}
+    assert len(named) > 20
+    assert [name for name in named if not any(f"/{file}".endswith(f"/{name}") for file in files)] == []
