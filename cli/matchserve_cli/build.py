@@ -1,14 +1,11 @@
 """Build a model and install it in a Triton model repository."""
 
 import argparse
-from functools import partial
 
 from matchserve_builder.default_model import DEFAULT_PRESET
 from matchserve_cli import exports
 from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
-
-# The options that presets and a user's own files have in common.
-CHOICES = ("engine", "precision", "backend", "no_kernels", "force", "overwrite")
+from matchserve_runtime.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,12 +46,17 @@ def _presets_help() -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    from matchserve_builder.build import build
-
-    report = partial(print, flush=True)
-    choices = {name: getattr(options, name) for name in CHOICES}
     if exports.are_given(options):
-        exports.build(options, report, **choices)
+        if options.preset is not None or options.weights is not None:
+            raise BadInput(
+                "--extractor and --matcher take the place of a preset and its --weights; give one or the other"
+            )
+        from matchserve_builder.exports.build import ExportsRequest, build_exports
+
+        build_exports(options.repository, **exports.request_fields(options, ExportsRequest))
         return
+    from matchserve_builder.build import build
+    from matchserve_builder.request import Request
+
     preset = DEFAULT_PRESET if options.preset is None else options.preset
-    build(preset, options.repository, name=options.name, weights=options.weights, report=report, **choices)
+    build(preset, options.repository, weights=options.weights, **exports.request_fields(options, Request))

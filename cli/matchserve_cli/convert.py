@@ -1,10 +1,9 @@
 """Turn any ONNX model into a checked plan and a Triton model."""
 
 import argparse
-from functools import partial
 
 from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
-from matchserve_cli.exports import add_engine_options
+from matchserve_cli.exports import add_engine_options, request_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=["fp16", "fp32"], default="fp32", help="default: fp32")
     parser.add_argument(
         "--shape",
+        dest="shapes",
         action="append",
         default=[],
         metavar="INPUT:MIN:OPT:MAX",
@@ -50,22 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from matchserve_builder.convert.convert import convert
+    from matchserve_builder.convert.convert import ConvertRequest, convert
 
-    convert(
-        options.file,
-        options.repository,
-        name=options.name,
-        engine=options.engine,
-        precision=options.precision,
-        backend=options.backend,
-        shapes=options.shape,
-        values=options.values,
-        inputs=options.inputs,
-        keep_inputs=options.keep_inputs,
-        scatternd=options.scatternd,
-        tolerance=options.tolerance,
-        force=options.force,
-        overwrite=options.overwrite,
-        report=partial(print, flush=True),
-    )
+    convert(options.file, options.repository, **request_fields(options, ConvertRequest))

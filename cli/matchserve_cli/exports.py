@@ -1,7 +1,8 @@
 """The options that bring a user's own extractor and matcher to `build` and `match`."""
 
 import argparse
-from collections.abc import Callable
+import dataclasses
+from functools import partial
 from typing import Any
 
 from matchserve_cli.common import say, user_path
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--matcher", type=user_path, metavar="F.onnx", help="from two sets of features to matches")
     group.add_argument(
         "--tensor",
+        dest="tensors",
         action="append",
         default=[],
         metavar="NAME=ROLE",
@@ -49,15 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def are_given(options: argparse.Namespace) -> bool:
     given = options.extractor is not None or options.matcher is not None
-    if not given and (options.tensor or options.keypoint_frame or options.pixel_range):
+    if not given and (options.tensors or options.keypoint_frame or options.pixel_range):
         raise BadInput("--tensor, --keypoint-frame and --pixel-range describe an --extractor or --matcher; give one")
     return given
-
-
-def build(options: argparse.Namespace, report: Callable[[str], object], **choices: Any) -> None:
-    if options.preset is not None or options.weights is not None:
-        raise BadInput("--extractor and --matcher take the place of a preset and its --weights; give one or the other")
-    _build(options, options.name, report, **choices)
 
 
 def build_for_match(options: argparse.Namespace) -> str | None:
@@ -68,20 +64,15 @@ def build_for_match(options: argparse.Namespace) -> str | None:
         raise BadInput("a running server cannot be given files; `matchserve build` them there, or leave out --url")
     if options.extractor is None:
         raise BadInput("a matcher alone takes features, not images; give --extractor too")
-    return _build(options, options.model, say, replace=False)
+    from matchserve_builder.exports.build import ExportsRequest, build_exports
+
+    fields = request_fields(options, ExportsRequest) | {"name": options.model, "report": say}
+    return build_exports(options.repository, replace=False, **fields).name
 
 
-def _build(options: argparse.Namespace, name: str | None, report: Callable[[str], object], **choices: Any) -> str:
-    from matchserve_builder.exports.build import build_exports
-
-    return build_exports(
-        options.repository,
-        extractor=options.extractor,
-        matcher=options.matcher,
-        name=name,
-        tensors=options.tensor,
-        keypoint_frame=options.keypoint_frame,
-        pixel_range=options.pixel_range,
-        report=report,
-        **choices,
-    ).name
+def request_fields(options: argparse.Namespace, request: type[Any]) -> dict[str, Any]:
+    """The options that are fields of this kind of build request, with progress going to standard output."""
+    names = {field.name for field in dataclasses.fields(request)}
+    return {name: getattr(options, name) for name in names & vars(options).keys()} | {
+        "report": partial(print, flush=True)
+    }

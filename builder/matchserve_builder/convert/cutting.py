@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from matchserve_builder.convert.dataflow import Flow, inputs_of
+from matchserve_builder.convert.dataflow import DataFlow, inputs_of
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Piece:
 
 def cut(model: onnx.ModelProto, at: Collection[str]) -> list[Piece | onnx.NodeProto]:
     """`at` names the outputs of the nodes to leave out. They come back as they are, in running order."""
-    flow = Flow(model.graph)
+    flow = DataFlow(model.graph)
     cuts = [node for node in flow.graph.node if node.output[0] in at]
     available = {tensor.name for tensor in model.graph.input}
     # A tensor that decides a shape cannot easily cross between plans, so what follows from shapes is computed again.

@@ -24,13 +24,13 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def inputs_of(node: onnx.NodeProto) -> list[str]:
-    """Including what the bodies of If, Loop and Scan take from outside."""
+    """The tensors that a node reads, including those that the body of an If, a Loop or a Scan takes from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {tensor.name for tensor in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
+        local = {tensor.name for tensor in (*graph.input, *graph.initializer)}
+        local.update(name for inner in graph.node for name in inner.output)
         used = [*(name for inner in graph.node for name in inputs_of(inner)), *(one.name for one in graph.output)]
-        names += [name for name in used if name not in own]
+        names += [name for name in used if name not in local]
     return names
 
 
@@ -39,14 +39,19 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 
 
+def remove_attribute(node: onnx.NodeProto, name: str) -> None:
+    for attribute in [one for one in node.attribute if one.name == name]:
+        node.attribute.remove(attribute)
+
+
 def label(node: onnx.NodeProto) -> str:
     return f"{node.op_type} node {node.name or node.output[0]!r}"
 
 
-class Flow:
+class DataFlow:
     """The graph must be in topological order, and must not change afterwards."""
 
-    def __init__(self, graph: onnx.GraphProto, outer: "Flow | None" = None) -> None:
+    def __init__(self, graph: onnx.GraphProto, outer: "DataFlow | None" = None) -> None:
         """The body of an If, a Loop or a Scan also sees the tensors of the `outer` graph."""
         self.graph, self.is_body = graph, outer is not None
         self.weights: dict[str, onnx.TensorProto] = {tensor.name: tensor for tensor in graph.initializer}
@@ -57,22 +62,22 @@ class Flow:
         for node in graph.node:
             for name in inputs_of(node):
                 self.consumers[name].append(node)
-        given = [tensor.name for tensor in graph.input]
+        fed = [tensor.name for tensor in graph.input]
         if outer:
             self.weights, self.producer = outer.weights | self.weights, outer.producer | self.producer
-            self._types, given = outer._types | self._types, [*outer.from_values, *given]
-        # Every other tensor follows from constants and shapes.
-        self.from_values: set[str] = self.downstream(given)
+            self._types, fed = outer._types | self._types, [*outer.from_values, *fed]
+        # The inputs' values reach these tensors. Every other one follows from constants and shapes.
+        self.from_values: set[str] = self.downstream(fed)
 
-    def nested(self) -> Iterator["Flow"]:
+    def nested(self) -> Iterator["DataFlow"]:
         """This graph's flow, and that of every body within it."""
         yield self
         for node in self.graph.node:
             for body in subgraphs(node):
-                yield from Flow(body, self).nested()
+                yield from DataFlow(body, self).nested()
 
     def shape(self, name: str, unknown: Sequence[None] = ()) -> Sequence[int | None]:
-        """As far as the graph states it, with None for a length that varies."""
+        """A tensor's shape as far as the graph states it, with None for a length that varies."""
         if name not in self._types or not self._types[name].tensor_type.HasField("shape"):
             return unknown
         return [axis.dim_value or None for axis in self._types[name].tensor_type.shape.dim]
@@ -85,22 +90,31 @@ class Flow:
                 reached.update(node.output)
         return reached
 
-    def needed_for(self, names: Iterable[str], given: Collection[str] = ()) -> list[onnx.NodeProto]:
-        """The nodes, in order, that compute these tensors from the `given` ones."""
-        needed, nodes = {name for name in names if name not in given}, []
+    def needed_for(self, names: Iterable[str], known: Collection[str] = ()) -> list[onnx.NodeProto]:
+        """The nodes, in order, that compute these tensors from the `known` ones."""
+        needed, nodes = {name for name in names if name not in known}, []
         for node in reversed(self.graph.node):
             if needed.intersection(node.output):
-                needed.update(name for name in inputs_of(node) if name not in given)
+                needed.update(name for name in inputs_of(node) if name not in known)
                 nodes.append(node)
         return nodes[::-1]
 
     def constant(self, name: str) -> Array | None:
-        node = self.producer.get(name)
-        if node is not None and node.op_type == "Identity":
+        if node := self.made_by(name, "Identity"):
             return self.constant(node.input[0])
-        is_literal = node is not None and node.op_type == "Constant"
-        tensor = attributes_of(node).get("value") if node and is_literal else self.weights.get(name)
+        literal = self.made_by(name, "Constant")
+        tensor = attributes_of(literal).get("value") if literal else self.weights.get(name)
         return None if tensor is None else onnx.numpy_helper.to_array(tensor)
+
+    def scalar_operand(self, node: onnx.NodeProto | None) -> float | None:
+        """A node's second input, if that is one constant number."""
+        value = self.constant(node.input[1]) if node and len(node.input) > 1 else None
+        return None if value is None or value.size != 1 else round(float(value.item()), 8)
+
+    def made_by(self, name: str, *kinds: str) -> onnx.NodeProto | None:
+        """The node that makes a tensor, if it is of one of these kinds."""
+        node = self.producer.get(name)
+        return node if node and node.op_type in kinds else None
 
     def before(self, name: str, *kinds: str) -> onnx.NodeProto | None:
         """The nearest node of these kinds whose values reach a tensor."""
@@ -133,7 +147,7 @@ def _nearest(
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     """A copy that computes just these tensors. Their types are left for the engine to work out."""
-    names, flow = list(dict.fromkeys(names)), Flow(model.graph)
+    names, flow = list(dict.fromkeys(names)), DataFlow(model.graph)
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     return with_graph(model, flow.needed_for(names), model.graph.input, outputs)
 

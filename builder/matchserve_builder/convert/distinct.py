@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from matchserve_builder.convert.dataflow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import DataFlow, attributes_of
 from matchserve_runtime.arrays import Array
 
 # These give each element of their first input at most once.
@@ -28,17 +28,17 @@ FROM_SHAPES = Verdict(True, "its indices follow from shapes and do not repeat")
 UNPROVED, REPEATING = Verdict(False, "its indices may repeat"), Verdict(False, "its indices repeat")
 
 
-def from_structure(flow: Flow, node: onnx.NodeProto) -> Verdict:
+def from_structure(flow: DataFlow, node: onnx.NodeProto) -> Verdict:
     indices = node.input[1]
     if node.op_type == "ScatterND":
-        source = flow.producer.get(indices)
-        if source and source.op_type == "Transpose" and _maker(flow, source.input[0], "NonZero"):
+        source = flow.made_by(indices, "Transpose")
+        if source and flow.made_by(source.input[0], "NonZero"):
             return Verdict(True, "its indices come from a NonZero")
         if _is_grid(flow, indices):
             return FROM_SHAPES
     else:
         axis, shape = attributes_of(node).get("axis", 0), flow.shape(indices)
-        ranking = _maker(flow, indices, "TopK")
+        ranking = flow.made_by(indices, "TopK")
         if ranking and ranking.output[1] == indices:
             apart = attributes_of(ranking).get("axis", -1) - axis
             if apart == 0 or abs(apart) == len(shape):
@@ -65,33 +65,28 @@ def from_trials(node: onnx.NodeProto, trials: Sequence[Operands], *, is_constant
     return FROM_SHAPES if is_constant and not could_meet else UNPROVED
 
 
-def _maker(flow: Flow, name: str, *kinds: str) -> onnx.NodeProto | None:
-    node = flow.producer.get(name)
-    return node if node and node.op_type in kinds else None
-
-
-def _all_differ(flow: Flow, name: str) -> bool:
+def _all_differ(flow: DataFlow, name: str) -> bool:
     """Whether no two elements of a tensor can name the same position."""
     if (values := flow.constant(name)) is not None:
         one_sign = (values >= 0).all() or (values < 0).all()
         return bool(values.dtype.kind == "i" and one_sign and len(np.unique(values)) == values.size)
-    if counting := _maker(flow, name, "Range"):
+    if counting := flow.made_by(name, "Range"):
         start, step = (flow.constant(counting.input[position]) for position in (0, 2))
         return start is not None and step is not None and bool(start.dtype.kind == "i" and start >= 0 and step > 0)
-    node = _maker(flow, name, "Cast", *REARRANGING)
+    node = flow.made_by(name, "Cast", *REARRANGING)
     is_exact = node and (node.op_type != "Cast" or attributes_of(node)["to"] in INDEX_TYPES)
     return bool(node and is_exact and _all_differ(flow, node.input[0]))
 
 
-def _is_grid(flow: Flow, name: str) -> bool:
+def _is_grid(flow: DataFlow, name: str) -> bool:
     """PyTorch writes `x[:, a:b, c] = y` as coordinate vectors, each expanded to the shape of their sum."""
-    joined = _maker(flow, name, "Concat")
+    joined = flow.made_by(name, "Concat")
     if joined is None or attributes_of(joined)["axis"] != -1:
         return False
     vectors, terms = set(), set()
     for column in joined.input:
-        lifted = _maker(flow, column, "Unsqueeze")
-        expanded = lifted and _is_last_axis(flow, lifted) and _maker(flow, lifted.input[0], "Expand")
+        lifted = flow.made_by(column, "Unsqueeze")
+        expanded = lifted and _is_last_axis(flow, lifted) and flow.made_by(lifted.input[0], "Expand")
         if not expanded or not (total := _shaped_like(flow, expanded.input[1])):
             return False
         vectors.add(expanded.input[0])
@@ -105,24 +100,24 @@ def _is_grid(flow: Flow, name: str) -> bool:
     return all(is_single(term) or (term in vectors and _all_differ(flow, term)) for term in terms | vectors)
 
 
-def _is_last_axis(flow: Flow, unsqueeze: onnx.NodeProto) -> bool:
+def _is_last_axis(flow: DataFlow, unsqueeze: onnx.NodeProto) -> bool:
     axes = flow.constant(unsqueeze.input[1]) if len(unsqueeze.input) > 1 else attributes_of(unsqueeze)["axes"]
     return axes is not None and np.ravel(axes).tolist() == [-1]
 
 
-def _shaped_like(flow: Flow, shape: str) -> str | None:
+def _shaped_like(flow: DataFlow, shape: str) -> str | None:
     # The exporter turns each length of -1 into 1, and a real shape has none.
-    if (choice := _maker(flow, shape, "Where")) and (test := _maker(flow, choice.input[0], "Equal")):
-        product = _maker(flow, test.input[1], "Mul")
+    if (choice := flow.made_by(shape, "Where")) and (test := flow.made_by(choice.input[0], "Equal")):
+        product = flow.made_by(test.input[1], "Mul")
         marker = flow.constant(product.input[1] if product else test.input[1])
         if test.input[0] == choice.input[2] and marker is not None and (marker == -1).all():
             shape = choice.input[2]
-    reader = _maker(flow, shape, "Shape")
+    reader = flow.made_by(shape, "Shape")
     return reader.input[0] if reader and attributes_of(reader) in ({}, {"start": 0}) else None
 
 
-def _terms(flow: Flow, name: str) -> set[str]:
-    total = _maker(flow, name, "Add")
+def _terms(flow: DataFlow, name: str) -> set[str]:
+    total = flow.made_by(name, "Add")
     return _terms(flow, total.input[0]) | _terms(flow, total.input[1]) if total else {name}
 
 

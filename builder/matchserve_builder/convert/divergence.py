@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from matchserve_builder.convert.dataflow import Flow, label, with_outputs
+from matchserve_builder.convert.dataflow import DataFlow, label, with_outputs
 from matchserve_builder.convert.original import Original
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.checks.samples import Sample, error_of
@@ -18,8 +18,8 @@ Converter = Callable[[onnx.ModelProto, Sample], Tensors]
 def first_divergence(
     original: Original, repaired: onnx.ModelProto, inputs: Tensors, tolerance: float, convert_and_run: Converter
 ) -> str | None:
-    """None if they agree once inner tensors are outputs, which changes what TensorRT fuses."""
-    flow, kept = Flow(original.model.graph), Flow(repaired.graph).producer
+    """Describe that tensor. There may be none, since making inner tensors outputs changes what TensorRT fuses."""
+    flow, kept = DataFlow(original.model.graph), DataFlow(repaired.graph).producer
     names = [name for name in flow.producer if name in kept and name in flow.from_values]
     found = None
     while names:

@@ -38,7 +38,7 @@ class Original:
             self._sessions = {names: open_session(with_outputs(self.model, names))}
         return self._sessions[names].run_on_user_input(inputs)
 
-    def random_sample(self, profile: Profile, which: int, given: Sequence[Tensors] = ()) -> Sample:
+    def random_sample(self, profile: Profile, which: int, samples: Sequence[Tensors] = ()) -> Sample:
         """Seeded inputs at one end of the profile. Where there are samples, their values are used again instead."""
         random, refusals = np.random.default_rng(which), list[str]()
         for bound in INTEGER_BOUNDS if any("int" in spec.dtype for spec in self.inputs) else INTEGER_BOUNDS[:1]:
@@ -47,8 +47,8 @@ class Original:
                 shape = profile.shapes[spec.name][which]
                 if spec.name in profile.values:
                     values = np.reshape(profile.values[spec.name][which], shape)
-                elif given and not refusals:
-                    values = np.resize(given[0][spec.name], shape)
+                elif samples and not refusals:
+                    values = np.resize(samples[0][spec.name], shape)
                 elif spec.dtype.startswith("float"):
                     values = _photo(shape) if _is_image(shape) else np.asarray(random.random(shape, np.float32))
                 else:

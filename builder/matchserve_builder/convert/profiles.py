@@ -94,7 +94,7 @@ def _parse(flag: str, text: str, specs: Mapping[str, TensorSpec]) -> tuple[str, 
 def _require_declared(spec: TensorSpec, limits: Range) -> None:
     for shape in limits:
         pairs = zip(spec.shape, shape, strict=False)
-        if len(shape) != len(spec.shape) or any(isinstance(fixed, int) and fixed != given for fixed, given in pairs):
+        if len(shape) != len(spec.shape) or any(isinstance(fixed, int) and fixed != length for fixed, length in pairs):
             declared = "x".join(map(str, spec.shape)) or "a scalar"
             raise BadInput(f"the model takes {spec.name} as {declared}, which {shape} does not fit; change that shape")
 

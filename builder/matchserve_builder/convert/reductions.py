@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import onnx
 
 from matchserve_builder.convert import distinct, repairs
-from matchserve_builder.convert.dataflow import Flow, all_nodes, attributes_of, label
+from matchserve_builder.convert.dataflow import DataFlow, all_nodes, attributes_of, label, remove_attribute
 from matchserve_builder.convert.repairs import opset
 from matchserve_runtime.errors import BadInput
 
@@ -29,17 +29,16 @@ def restore(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     # A scatter takes a reduction from opset 16 on.
     model, notes = repairs.apply([opset.repair], model)
     for node in list(_certain_sums(model)):
-        kept = [attribute for attribute in node.attribute if attribute.name != "reduction"]
-        del node.attribute[:]
-        node.attribute.extend([*kept, onnx.helper.make_attribute("reduction", "add")])
+        remove_attribute(node, "reduction")
+        node.attribute.append(onnx.helper.make_attribute("reduction", "add"))
         notes.append(f"{label(node)}: restored the reduction add, which PyTorch's exporter drops")
     return model, notes
 
 
-def possible_sums(model: onnx.ModelProto) -> Iterator[tuple[Flow, onnx.NodeProto]]:
+def possible_sums(model: onnx.ModelProto) -> Iterator[tuple[DataFlow, onnx.NodeProto]]:
     if model.producer_name != "pytorch":
         return
-    for flow in Flow(model.graph).nested():
+    for flow in DataFlow(model.graph).nested():
         for node in filter(_is_plain_scatter, flow.graph.node):
             readers = [(reader.op_type, reader.input[-1]) for reader in flow.consumers[node.output[0]]]
             is_added = readers == [("Add", node.output[0])] and not _call_of(node) and _is_zero(flow, node.input[0])
@@ -84,14 +83,14 @@ def _is_plain_scatter(node: onnx.NodeProto) -> bool:
     return node.op_type in SCATTERS and attributes_of(node).get("reduction", "none") == "none"
 
 
-def _unshaped(flow: Flow, name: str) -> str:
-    node = flow.producer.get(name)
-    return _unshaped(flow, node.input[0]) if node and node.op_type in SHAPING else name
+def _unshaped(flow: DataFlow, name: str) -> str:
+    node = flow.made_by(name, *SHAPING)
+    return _unshaped(flow, node.input[0]) if node else name
 
 
-def _is_zero(flow: Flow, name: str) -> bool:
+def _is_zero(flow: DataFlow, name: str) -> bool:
     name = _unshaped(flow, name)
-    if (node := flow.producer.get(name)) and node.op_type == "ConstantOfShape":
+    if node := flow.made_by(name, "ConstantOfShape"):
         return not any(onnx.numpy_helper.to_array(attribute.t).any() for attribute in node.attribute)
     values = flow.constant(name)
     return values is not None and not values.any()

@@ -45,7 +45,7 @@ def read_inputs(path: Path, model: onnx.ModelProto) -> Tensors:
 
 
 def _require_small(path: Path, specs: list[TensorSpec], arrays: Mapping[str, Opener]) -> None:
-    """From the headers, since NumPy allocates what one declares before it reads any data."""
+    """Judge the size from the headers, since NumPy allocates what one declares before it reads any data."""
     total, formats = 0, np.lib.format
     for spec in specs:
         with arrays[spec.name]() as stream:

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from matchserve_builder.convert import distinct, reductions
-from matchserve_builder.convert.dataflow import Flow, attributes_of, inputs_of, label, with_outputs
+from matchserve_builder.convert.dataflow import DataFlow, attributes_of, inputs_of, label, with_outputs
 from matchserve_builder.convert.distinct import Verdict
 from matchserve_builder.convert.original import open_session
 from matchserve_builder.convert.profiles import Profile
@@ -24,7 +24,7 @@ SHAPED_BY_LATER = ("Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Spl
 
 @dataclass
 class Choice:
-    """Nodes are named by their outputs."""
+    """Which scatters run where. Nodes are named by their outputs."""
 
     # Those that go to our kernels.
     ours: set[str] = field(default_factory=set)
@@ -50,16 +50,16 @@ def fields_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def require_unambiguous(model: onnx.ModelProto, trials: Trials) -> None:
-    """For the model before constants are folded, which can take a scatter with them."""
+    """Refuse a scatter that may have lost its sum. Call this before folding constants, which can remove one."""
     for flow, node in reductions.possible_sums(model):
         if not _verdict(model, flow, node, trials).is_distinct:
             raise reductions.refusal_of_sum(node)
 
 
 def choose(model: onnx.ModelProto, mode: str, trials: Trials, ours: str, *, on_cpu: bool) -> Choice:
-    """The notes call our kernels `ours`."""
+    """Decide for each scatter. `ours` is what the notes call our kernels."""
     choice = Choice()
-    for flow in Flow(model.graph).nested():
+    for flow in DataFlow(model.graph).nested():
         for node in (node for node in flow.graph.node if node.op_type in OPERATORS):
             verdict, reduction = _verdict(model, flow, node, trials), fields_of(node)["reduction"]
             if mode == "native" and reduction != "none":
@@ -85,7 +85,7 @@ def choose(model: onnx.ModelProto, mode: str, trials: Trials, ours: str, *, on_c
     return choice
 
 
-def _verdict(model: onnx.ModelProto, flow: Flow, node: onnx.NodeProto, trials: Trials) -> Verdict:
+def _verdict(model: onnx.ModelProto, flow: DataFlow, node: onnx.NodeProto, trials: Trials) -> Verdict:
     if (reduction := fields_of(node)["reduction"]) != "none":
         return Verdict(False, f"it reduces with {reduction}")
     verdict, (data, indices, _) = distinct.from_structure(flow, node), node.input
@@ -96,8 +96,8 @@ def _verdict(model: onnx.ModelProto, flow: Flow, node: onnx.NodeProto, trials: T
     return distinct.from_trials(node, operands, is_constant=_is_constant(flow, indices, trials.profile))
 
 
-def _is_constant(flow: Flow, name: str, profile: Profile) -> bool:
-    """For a tensor that follows from shapes: whether none of those can change."""
+def _is_constant(flow: DataFlow, name: str, profile: Profile) -> bool:
+    """Whether a tensor that follows from shapes is the same for every input in the profile."""
     varying = {tensor for tensor, (low, _, high) in profile.shapes.items() if low != high}
     for node in flow.needed_for([name]):
         operands = inputs_of(node)

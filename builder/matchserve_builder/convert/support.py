@@ -1,10 +1,11 @@
 """Lists every node that the engine cannot run, all at once."""
 
 from collections import defaultdict
+from copy import deepcopy
 
 import onnx
 
-from matchserve_builder.convert.dataflow import all_nodes, inputs_of, with_graph
+from matchserve_builder.convert.dataflow import all_nodes, inputs_of, remove_attribute, with_graph
 from matchserve_builder.plans.compiler import ParsedGraph
 from matchserve_builder.plans.engine_choice import Engine
 from matchserve_plugins.operators import OPERATORS
@@ -48,14 +49,11 @@ def require_supported(model: onnx.ModelProto, engine: Engine) -> None:
 
 def _refused_by_parser(model: onnx.ModelProto, engine: str) -> Faults:
     """The parser stops at the first node that it fails to import, so that one is taken out and it is asked again."""
-    trial = onnx.ModelProto()
-    trial.CopyFrom(model)
+    trial = deepcopy(model)
     for node in trial.graph.node:
         if node.op_type in OPERATORS:
             # Our kernels take over where there is a reduction.
-            kept = [attribute for attribute in node.attribute if attribute.name != "reduction"]
-            del node.attribute[:]
-            node.attribute.extend(kept)
+            remove_attribute(node, "reduction")
     described = {one.name: one for one in model.graph.value_info if one.type.tensor_type.HasField("shape")}
     faults: Faults = {}
     while errors := ParsedGraph(engine, trial.SerializeToString()).errors:

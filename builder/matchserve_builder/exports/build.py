@@ -37,62 +37,56 @@ EXTRACTOR_ROLES = (*wiring.EXTRACTOR_INPUTS, *wiring.EXTRACTOR_OUTPUTS)
 MATCHER_ROLES = (*(f"{kind}{side}" for kind in wiring.MATCHER_INPUTS for side in (0, 1)), *wiring.MATCHER_OUTPUTS)
 
 
-def build_exports(
-    repository: Path,
-    *,
-    extractor: Path | None = None,
-    matcher: Path | None = None,
-    tensors: Sequence[str] = (),
-    keypoint_frame: str | None = None,
-    pixel_range: int | None = None,
-    replace: bool = True,
-    **options: Any,
-) -> Manifest:
+def build_exports(repository: Path, *, replace: bool = True, **options: Any) -> Manifest:
     """Build a user's ONNX files unless the model is up to date, and return its manifest.
 
     Args:
         repository: The Triton model repository, which need not exist yet.
+        replace: If false, a model that has the name is returned as it is, or refused if it is of other files.
+        options: The fields of `ExportsRequest`, and those of `Request`.
+    """
+    build = ExportsBuild(repository, ExportsRequest(**options))
+    if not replace and installer.is_taken(repository, build.name):
+        return build.existing()
+    if "extractor" in build.files:
+        # A file that is no extractor at all is a likelier slip than a name that is taken, so that is said first.
+        extractor_roles.input_role(build.files["extractor"])
+    return build.run()
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportsRequest(Request):
+    """The options that only `build_exports` has.
+
+    Attributes:
         extractor: From an image to keypoints or dense maps. Alone, it gets the ratio test as its matcher.
         matcher: From two sets of features to matches. Alone, it gives only NAME_features.
         tensors: What tensors hold, each as NAME=ROLE, where their names and shapes do not say.
         keypoint_frame: How keypoints are normalised for a matcher that takes no image size.
         pixel_range: The value of white for an extractor that takes floats.
-        replace: If false, a model that has the name is returned as it is, or refused if it is of other files.
-        options: The fields of `Request`.
     """
-    paths = ("extractor", extractor, EXTRACTOR_ROLES), ("matcher", matcher, MATCHER_ROLES)
-    files = {role: Source(path, role, roles) for role, path, roles in paths if path is not None}
-    if not files:
-        raise BadInput("there is nothing to build; give --extractor, --matcher or both")
-    build = ExportsBuild(repository, files, tensors, keypoint_frame, pixel_range, Request(**options))
-    if not replace and installer.is_taken(repository, build.name):
-        return build.existing()
-    if extractor:
-        # A file that is no extractor at all is a likelier slip than a name that is taken, so that is said first.
-        extractor_roles.input_role(files["extractor"])
-    return build.run()
+
+    extractor: Path | None = None
+    matcher: Path | None = None
+    tensors: Sequence[str] = ()
+    keypoint_frame: str | None = None
+    pixel_range: int | None = None
 
 
 class ExportsBuild(MatchingBuild):
-    def __init__(
-        self,
-        repository: Path,
-        files: dict[str, Source],
-        tensors: Sequence[str],
-        keypoint_frame: str | None,
-        pixel_range: int | None,
-        request: Request,
-    ) -> None:
-        assign_roles(tensors, list(files.values()))
+    request: ExportsRequest
+
+    def __init__(self, repository: Path, request: ExportsRequest) -> None:
+        paths = ("extractor", request.extractor, EXTRACTOR_ROLES), ("matcher", request.matcher, MATCHER_ROLES)
+        self.files = files = {role: Source(path, role, roles) for role, path, roles in paths if path is not None}
+        if not files:
+            raise BadInput("there is nothing to build; give --extractor, --matcher or both")
+        assign_roles(request.tensors, list(files.values()))
         super().__init__(repository, request, layout.name_from([*files.values()][-1].path))
-        self._files, self._keypoint_frame, self._pixel_range = files, keypoint_frame, pixel_range
-        flags = [
-            *(("tensor", one) for one in tensors),
-            ("keypoint-frame", keypoint_frame),
-            ("pixel-range", pixel_range),
-        ]
-        self.arguments = [f"--{role}={file.path.absolute()}" for role, file in files.items()]
-        self.arguments += [f"--{flag}={value}" for flag, value in flags if value]
+        flags: list[tuple[str, object]] = [(role, file.path.absolute()) for role, file in files.items()]
+        flags += [("tensor", one) for one in request.tensors]
+        flags += [("keypoint-frame", request.keypoint_frame), ("pixel-range", request.pixel_range)]
+        self.arguments = [f"--{flag}={value}" for flag, value in flags if value]
         self.sources = {role: file.sha256 for role, file in files.items()} | {"matchserve": VERSION}
         self.inputs = self.arguments, self.sources
 
@@ -115,10 +109,10 @@ class ExportsBuild(MatchingBuild):
         )
 
     def design(self) -> Design:
-        files, report, extractor = self._files, self.report, None
-        users_matcher = UsersMatcher(files["matcher"], self._keypoint_frame) if "matcher" in files else None
+        files, report, extractor = self.files, self.report, None
+        users_matcher = UsersMatcher(files["matcher"], self.request.keypoint_frame) if "matcher" in files else None
         if "extractor" in files:
-            extractor = study_extractor(files["extractor"], photos.views()[0], self._pixel_range, report)
+            extractor = study_extractor(files["extractor"], photos.views()[0], self.request.pixel_range, report)
         width = _descriptor_width(extractor, users_matcher, files)
         count = max(*agreement.COUNTS, *(fixed or 0 for fixed in (users_matcher.fixed_counts if users_matcher else [])))
         images, features = _real_features(extractor, width, count)
@@ -182,14 +176,11 @@ def _reference(
     matches, confidences = ([result[name][0] for result in matched] for name in ("matches0", "matching_scores0"))
     fewest = min(np.count_nonzero(partners >= 0) for partners in matches)
     if fewest < min(FEWEST_MATCHES, matcher.capacity // 10):
-        other = (
-            "a matcher alone is tried on made-up features, so give its --extractor too"
-            if alone
-            else "check --pixel-range"
-        )
+        hint = "a matcher alone is tried on made-up features, so give its --extractor too"
         raise BadInput(
             f"these models find only {fewest} matches between two views of one scene; check the roles above, which "
-            f"--tensor changes, and --keypoint-frame, and that masks are true for real keypoints; {other}"
+            f"--tensor changes, and --keypoint-frame, and that masks are true for real keypoints; "
+            + (hint if alone else "check --pixel-range")
         )
     return agreement.Reference(images, features, matches, confidences)
 
@@ -224,8 +215,9 @@ def _network(
     built = build_program(original, repaired, form.profile, samples, target, role)
     report(f"Changed in the {role}:" + ("".join(f"\n  {note}" for note in notes + built.notes) or " nothing"))
     content, program = wiring.to_json(built.program, form.wiring), built.program
-    # Triton sees the tensors that every matcher has.
-    outside = networks.describe(role, ratio_test_graph(width), b"") if role == "matcher" else None
-    inputs, outputs, ranges = (outside.inputs, outside.outputs, outside.ranges) if outside else ([], [], {})
-    network = StoredNetwork(f"{role}.json", digest(content), inputs, outputs, ranges, program.files)
+    network = StoredNetwork(f"{role}.json", digest(content), [], [], {}, program.files)
+    if role == "matcher":
+        # Triton sees the tensors that every matcher has.
+        usual = networks.describe(role, ratio_test_graph(width), b"")
+        network = dataclasses.replace(network, inputs=usual.inputs, outputs=usual.outputs, ranges=usual.ranges)
     return network, built.files | {network.file: content}

@@ -12,14 +12,14 @@ from matchserve_runtime.tiles import CELL
 
 def input_role(source: Source) -> dict[str, str]:
     inputs = source.original.inputs
-    for name in (tensor.name for tensor in source.flow.graph.output if tensor.name not in source.stated_roles):
+    for name in (tensor.name for tensor in source.flow.graph.output if tensor.name not in source.user_roles):
         if re.search("(?<![a-z])match(es)?(?![a-z])", name.lower()):
             raise whole_pipeline(source, f"gives {name}")
     if len(inputs) != 1 or not 2 <= len(inputs[0].shape) <= 4:
         source.ask("does not take one image and nothing else")
     (spec,) = inputs
     channels_last = len(spec.shape) > 2 and spec.shape[-1] in (1, 3)
-    return {spec.name: source.stated_roles.get(spec.name, "image_channels_last" if channels_last else "image")}
+    return {spec.name: source.user_roles.get(spec.name, "image_channels_last" if channels_last else "image")}
 
 
 def whole_pipeline(source: Source, sign: str) -> BadInput:
@@ -40,7 +40,7 @@ def pixel_range(source: Source) -> int:
 
 
 def output_roles(source: Source, outputs: Tensors, size: tuple[int, int]) -> dict[str, str]:
-    roles = {name: role for name, role in source.stated_roles.items() if name in outputs}
+    roles = {name: role for name, role in source.user_roles.items() if name in outputs}
     shapes = {name: _without_batch(array.shape) for name, array in outputs.items()}
 
     def assign(role: str, names: list[str], words: str) -> None:
@@ -64,7 +64,7 @@ def output_roles(source: Source, outputs: Tensors, size: tuple[int, int]) -> dic
                 source.ask(f"does not show which axis of {square} counts keypoints", square)
             for axis, role in enumerate(("descriptor_rows", "descriptor_columns")):
                 assign(role, [name for name, shape in tables.items() if shape[axis] == count], "desc|feat")
-        if points not in source.stated_roles and count:
+        if points not in source.user_roles and count:
             roles[points] = _point_order(source, points, outputs, size)
         if named("descriptor_rows", "descriptor_columns"):
             return source.with_unused(roles)

@@ -43,9 +43,9 @@ class StudiedExtractor:
     descriptor_width: int
     max_keypoints: int
     keypoint_threshold: float
-    # In fp32 on the CPU.
+    # This runs it in fp32 on the CPU.
     reference: Extractor
-    # The one that it applies itself, if it runs as exported.
+    # The threshold that it applies itself, if it runs as exported.
     lowest_threshold: float = 0
 
 
@@ -60,7 +60,7 @@ class _Trial:
 
 
 def study_extractor(source: Source, photo: Array, pixel_range: int | None, report: Report) -> StudiedExtractor:
-    """`photo` is RGB."""
+    """Run the extractor on an RGB photo, and lift it if it is a SuperPoint."""
     wiring = Wiring(extractor_roles.input_role(source), pixel_range=pixel_range or extractor_roles.pixel_range(source))
     channels, height, width = image_axes(source.original.inputs[0], wiring)
     sizes = [(width if isinstance(width, int) else w, height if isinstance(height, int) else h) for w, h in TRIAL_SIZES]
@@ -98,7 +98,7 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
             continue
         if len(wiring.roles) == 1:
             wiring = replace(wiring, roles=wiring.roles | extractor_roles.output_roles(source, outputs, size))
-        same_outputs = ExportedExtractor(lambda _, given=outputs: given, source.original.inputs, wiring, 0)  # type: ignore[misc]
+        same_outputs = ExportedExtractor(lambda _, kept=outputs: kept, source.original.inputs, wiring, 0)  # type: ignore[misc]
         with source.blaming_roles():
             found.append((image, same_outputs.extract([(image, BEST)])[0]))
     if len(found) == 2:
@@ -136,12 +136,12 @@ def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array,
     found = replace(found, border=max(found.border, _cleared_border(source, found, trial)))
     ours = in_fp32(found)
     if trial.found and "descriptor_map" not in trial.wiring.roles.values():
-        # Its own choice of keypoints, and its own descriptors unless those are what is wrong with it.
+        # Compare the keypoints that it chooses too, and its descriptors unless those are what is wrong with it.
         photo, theirs = trial.found[0]
-        own_share, extra = _compare(theirs, ours, photo, is_baked=bool(trial.fault))
-        if own_share >= REQUIRED:
+        chosen_share, extra = _compare(theirs, ours, photo, is_baked=bool(trial.fault))
+        if chosen_share >= REQUIRED:
             _require_same_border(found.border, theirs, extra)
-        share = min(share, own_share)
+        share = min(share, chosen_share)
     if share < REQUIRED:
         raise NotLiftable(f"SuperPoint with its weights gives only {share:.0%} of its keypoints")
     if found.border < BORDER:
@@ -184,13 +184,11 @@ def _cleared_border(source: Source, found: FoundSuperPoint, trial: _Trial) -> in
         return 0
     photo = trial.found[0][0]
     inputs = _adapter(source, trial.wiring).model_inputs(photo)
-    (scores,), shape = (
-        source.original.run(inputs, [found.candidates]).values(),
-        np.array(photo.shape[:2]) // CELL * CELL,
-    )
+    scores = source.original.run(inputs, [found.candidates])[found.candidates]
+    shape = np.array(photo.shape[:2]) // CELL * CELL
     if scores.size != shape.prod():
         return 0
-    # It is cleared with -1, or like the points that NMS took out.
+    # An export clears its border with -1, or with 0 like the points that NMS took out.
     rows, columns = np.nonzero((scores >= 0 if scores.min() < 0 else scores > 0).reshape(shape))
     return int(min(rows.min(), columns.min())) if len(rows) else 0
 

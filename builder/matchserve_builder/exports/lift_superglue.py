@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from matchserve_builder.convert.dataflow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import DataFlow, attributes_of
 from matchserve_builder.exports.source import NotLiftable
 from matchserve_builder.families.superglue.graph import BATCH_NORM_EPSILON, ENCODER_WIDTHS, WIDTH
 from matchserve_runtime.arrays import Tensors
@@ -16,7 +16,7 @@ NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 
 @dataclass(frozen=True)
 class FoundSuperGlue:
-    # Under the authors' names, without `bin_score`.
+    # The weights go by the authors' names, and lack `bin_score`.
     weights: Tensors
     layers: int
     iterations: int
@@ -26,7 +26,7 @@ class FoundSuperGlue:
     couplings: str
 
 
-def find_superglue(flow: Flow) -> FoundSuperGlue:
+def find_superglue(flow: DataFlow) -> FoundSuperGlue:
     sums = [node for node in flow.graph.node if node.op_type == "ReduceLogSumExp"]
     if not sums or len(sums) % 2:
         raise NotLiftable("it is not SuperGlue")
@@ -46,10 +46,11 @@ def find_superglue(flow: Flow) -> FoundSuperGlue:
             seen.add(key)
             weights |= layer
     weights |= _layer(flow, flow.before(sums[0].input[0], "Conv"), "final_proj", (WIDTH, WIDTH))
-    return FoundSuperGlue(weights, len(seen), len(sums) // 2, _threshold(flow, sums[-1]), sums[0].input[0])
+    threshold = flow.scalar_operand(flow.after(sums[-1].output[0], "Greater"))
+    return FoundSuperGlue(weights, len(seen), len(sums) // 2, threshold and round(threshold, 6), sums[0].input[0])
 
 
-def _attention_layer(flow: Flow, softmax: onnx.NodeProto, name: str) -> Tensors:
+def _attention_layer(flow: DataFlow, softmax: onnx.NodeProto, name: str) -> Tensors:
     logits, message = flow.before(softmax.input[0], *PRODUCTS), flow.after(softmax.output[0], *PRODUCTS)
     if logits is None or message is None or len(logits.input) != 2 or len(message.input) != 2:
         raise NotLiftable("its attention is not SuperGlue's")
@@ -64,17 +65,17 @@ def _attention_layer(flow: Flow, softmax: onnx.NodeProto, name: str) -> Tensors:
     return weights | _layer(flow, _next_layer(flow, hidden), f"{name}.mlp.3", (WIDTH, 2 * WIDTH))
 
 
-def _inputs(flow: Flow, convolution: onnx.NodeProto) -> int | None:
+def _inputs(flow: DataFlow, convolution: onnx.NodeProto) -> int | None:
     kernel = flow.constant(convolution.input[1])
     return None if kernel is None else int(kernel.shape[1])
 
 
-def _next_layer(flow: Flow, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
+def _next_layer(flow: DataFlow, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
     return flow.after(node.output[0], "Conv") if node else None
 
 
 def _layer(
-    flow: Flow, node: onnx.NodeProto | None, name: str, shape: tuple[int, int], norm: str | None = None
+    flow: DataFlow, node: onnx.NodeProto | None, name: str, shape: tuple[int, int], norm: str | None = None
 ) -> Tensors:
     # An exporter may leave out a bias of zeros.
     kernel, bias, *_ = [*map(flow.constant, node.input[1:]), np.zeros(shape[0], np.float32)] if node else (None, None)
@@ -90,9 +91,3 @@ def _layer(
         if reader.op_type == "BatchNormalization" and len(stored) == len(NORM_PARTS):
             parts = [*stored[:3], stored[3] + attributes_of(reader).get("epsilon", 1e-5) - BATCH_NORM_EPSILON]
     return weights | {f"{norm}.{part}": array for part, array in zip(NORM_PARTS, parts, strict=True)}
-
-
-def _threshold(flow: Flow, last_sum: onnx.NodeProto) -> float | None:
-    comparison = flow.after(last_sum.output[0], "Greater")
-    limit = flow.constant(comparison.input[1]) if comparison else None
-    return None if limit is None or limit.size != 1 else round(float(limit.item()), 6)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-import onnx
-
-from matchserve_builder.convert.dataflow import Flow, attributes_of
+from matchserve_builder.convert.dataflow import DataFlow, attributes_of
 from matchserve_builder.exports.source import NotLiftable
 from matchserve_builder.families.superpoint.graph import NMS_RADII
 from matchserve_builder.families.superpoint.weights import CONVOLUTIONS
@@ -17,22 +15,22 @@ ENCODER = ("1a", "1b", "2a", "2b", "3a", "3b", "4a", "4b")
 
 @dataclass(frozen=True)
 class FoundSuperPoint:
-    # Under the authors' names.
+    # The weights go by the authors' names.
     weights: Tensors
     # The tensors that the two heads give.
     score_cells: str
     descriptor_map: str
     nms_radius: int
     align_corners: bool
-    # In pixels. An export may instead clear a wider one in `candidates`, the map that it picks keypoints from.
+    # An export may clear a wider border than this many pixels in `candidates`, the map that it picks keypoints from.
     border: int
     candidates: str | None
-    # None where the export has none.
+    # Each of these is None if the export does not apply one.
     keypoint_threshold: float | None
     max_keypoints: int | None
 
 
-def find_superpoint(flow: Flow) -> FoundSuperPoint:
+def find_superpoint(flow: DataFlow) -> FoundSuperPoint:
     convolutions = [node for node in flow.graph.node if node.op_type == "Conv"]
     if len(convolutions) != len(CONVOLUTIONS):
         raise NotLiftable("it is not SuperPoint")
@@ -56,7 +54,7 @@ def find_superpoint(flow: Flow) -> FoundSuperPoint:
     radius = attributes_of(pool)["kernel_shape"][0] // 2 if pool else NMS_RADIUS
     if radius not in NMS_RADII:
         raise NotLiftable(f"its NMS radius is {radius}, and ours can be {NMS_RADII[0]} to {NMS_RADII[-1]}")
-    limit = _second_operand(flow, flow.after(cells, "TopK"))
+    limit = flow.scalar_operand(flow.after(cells, "TopK"))
     selection = flow.after(cells, "NonZero")
     comparison = flow.before(selection.input[0], "Greater") if selection else None
     chooser = comparison or flow.after(cells, "TopK")
@@ -68,17 +66,12 @@ def find_superpoint(flow: Flow) -> FoundSuperPoint:
         align_corners=bool(attributes_of(sampler).get("align_corners", 0)) if sampler else True,
         border=_stated_border(flow, selection.output[0]) if selection else BORDER,
         candidates=chooser.input[0] if chooser else None,
-        keypoint_threshold=_second_operand(flow, comparison),
+        keypoint_threshold=flow.scalar_operand(comparison),
         max_keypoints=None if limit is None else int(limit),
     )
 
 
-def _stated_border(flow: Flow, positions: str) -> int:
+def _stated_border(flow: DataFlow, positions: str) -> int:
     node = flow.after(positions, "Greater", "GreaterOrEqual")
-    bound = _second_operand(flow, node)
+    bound = flow.scalar_operand(node)
     return int(bound) + (node.op_type == "Greater") if node and bound and bound >= 1 else BORDER
-
-
-def _second_operand(flow: Flow, node: onnx.NodeProto | None) -> float | None:
-    value = flow.constant(node.input[1]) if node and len(node.input) > 1 else None
-    return None if value is None or value.size != 1 else round(float(value.item()), 8)

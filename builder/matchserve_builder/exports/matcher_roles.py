@@ -12,7 +12,7 @@ from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.store.manifest import TensorSpec
 
-# Tried in this order.
+# The patterns are tried in this order.
 KINDS_BY_NAME = {
     "mask": "mask|valid",
     "size": "shape|size|wh|hw",
@@ -26,7 +26,7 @@ KINDS_BY_NAME = {
 def input_roles(source: Source, *, columns_if_square: bool) -> dict[str, str]:
     by_kind: dict[str, list[TensorSpec]] = defaultdict(list)
     roles = {
-        spec.name: source.stated_roles[spec.name] for spec in source.original.inputs if spec.name in source.stated_roles
+        spec.name: source.user_roles[spec.name] for spec in source.original.inputs if spec.name in source.user_roles
     }
     for spec in source.original.inputs:
         if spec.name not in roles:
@@ -95,7 +95,7 @@ def _size_order(source: Source, spec: TensorSpec) -> str:
 
 def output_roles(source: Source, outputs: Tensors, counts: Sequence[int]) -> dict[str, str]:
     """From what the model gave at these counts, which differ if it lets them."""
-    roles = {name: role for name, role in source.stated_roles.items() if name in outputs}
+    roles = {name: role for name, role in source.user_roles.items() if name in outputs}
 
     def find(role: str, kinds: str, shape: tuple[int, ...], words: str) -> str | None:
         """The first that fits, since both sides' outputs do when the counts are equal."""

@@ -22,14 +22,14 @@ from matchserve_runtime.features import Features
 from matchserve_runtime.padding import Pair, pad, unpad
 from matchserve_runtime.settings import MAX_KEYPOINTS
 
-# Unequal, which tells the two sides' outputs apart.
+# The counts differ, so that the two sides' outputs can be stated apart.
 TRIAL_COUNTS = (500, 450)
 USUAL_THRESHOLD = 0.2
 REQUIRED = 0.995
 SCORE_TOLERANCE = 0.01
 # Rounding can give a partner to either of two keypoints that tie for it.
 ONE_TIE = 2
-# For a matcher that takes whole images in order to read their shapes.
+# Some matchers take whole images, only to read their shapes.
 LARGEST_IMAGE_SIDE = 4096
 
 
@@ -37,14 +37,14 @@ LARGEST_IMAGE_SIDE = 4096
 class StudiedMatcher:
     form: Lifted | AsExported
     match_threshold: float
-    # In fp32 on the CPU.
+    # This runs it in fp32 on the CPU.
     reference: ExportedMatcher | Session
     # The most keypoints that it takes, and whether it takes fewer.
     capacity: int = MAX_KEYPOINTS
     takes_fewer: bool = True
     # The counts to check at, if it was exported at a fixed size.
     fixed_counts: list[int] = field(default_factory=list)
-    # The one that it applies itself, if it runs as exported.
+    # The threshold that it applies itself, if it runs as exported.
     lowest_threshold: float = 0
 
 
@@ -57,7 +57,7 @@ def in_fp32(form: Lifted) -> Session:
 
 
 class UsersMatcher:
-    """What can be told from the file alone."""
+    """A user's matcher. Opening it reads what the file alone can tell, and `study` runs it."""
 
     def __init__(self, source: Source, keypoint_frame: str | None) -> None:
         self._source, self._inputs = source, source.original.inputs
@@ -86,12 +86,12 @@ class UsersMatcher:
             self._correct_size_order(pair)
             inputs = self._model_inputs(pair)
         counts = [fixed or len(side) for fixed, side in zip(self.fixed_counts, (pair.first, pair.second), strict=True)]
-        given = self._source.original.run(inputs)
-        outputs = matcher_roles.output_roles(self._source, given, counts)
+        returned = self._source.original.run(inputs)
+        outputs = matcher_roles.output_roles(self._source, returned, counts)
         wiring = Wiring(self._roles | self._source.with_unused(outputs), self._frame)
         theirs = ExportedMatcher(self._source.original.run, self._inputs, wiring)
         with self._source.blaming_roles():
-            matched = run_pair(ExportedMatcher(lambda _: given, self._inputs, wiring), pair)
+            matched = run_pair(ExportedMatcher(lambda _: returned, self._inputs, wiring), pair)
         report(f"Matcher: {wiring.summary}")
         # A model that picks its matches has applied a threshold of its own.
         threshold = USUAL_THRESHOLD if "log_assignment" in outputs.values() else 0
@@ -109,7 +109,7 @@ class UsersMatcher:
                 how = f"and takes exactly {counts[0]} and {counts[1]} keypoints, since it has no masks"
             report(f"Matcher: runs as exported, {how}. It is not lifted, because {reason}")
         form = AsExported(self._source, wiring, self._profile(features, inputs), [inputs])
-        if lowest := self._own_threshold(inputs, outputs, matched):
+        if lowest := self._applied_threshold(inputs, outputs, matched):
             report(f"Matcher: its own threshold is {lowest:g}, which a request can raise")
         studied = StudiedMatcher(form, lowest or threshold, theirs, lowest_threshold=lowest)
         if not is_fixed:
@@ -118,7 +118,7 @@ class UsersMatcher:
         checked = [count * 3 // 4 if theirs.is_masked else count for count in counts]
         return replace(studied, capacity=min(counts), takes_fewer=theirs.is_masked, fixed_counts=checked)
 
-    def _own_threshold(self, inputs: Tensors, outputs: dict[str, str], matched: Tensors) -> float:
+    def _applied_threshold(self, inputs: Tensors, outputs: dict[str, str], matched: Tensors) -> float:
         names = {role: name for name, role in outputs.items()}
         if "log_assignment" in names:
             return 0
@@ -141,12 +141,12 @@ class UsersMatcher:
             ends.append(self._model_inputs(Pair(sides[0], sides[1], 0)))
         return Profile({name: [list(one[name].shape) for one in (ends[0], usual, ends[1])] for name in usual}, {})
 
-    def _find_frame(self, told: str | None) -> str:
+    def _find_frame(self, stated: str | None) -> str:
         takes_size = any(role.startswith(("width", "height", "image")) for role in self._names)
-        if takes_size and told not in (None, "pixels"):
+        if takes_size and stated not in (None, "pixels"):
             raise BadInput(f"{self._source.path} takes the image's size, so it normalises; leave out --keypoint-frame")
-        if told or takes_size or "keypoints0" not in self._names:
-            return told or "pixels"
+        if stated or takes_size or "keypoints0" not in self._names:
+            return stated or "pixels"
         if isinstance(self._superglue, FoundSuperGlue):
             return "pixels" if self._centring(0) else "superglue"
         raise BadInput(
@@ -164,18 +164,15 @@ class UsersMatcher:
         centres = [node.input[1] for node in map(self._centring, (0, 1)) if node]
         found = self._source.original.run(self._model_inputs(pair), centres) if len(centres) == 2 else {}
         sizes = [tuple(np.rint(found[centre].ravel() * 2).astype(int).tolist()) for centre in centres if found]
-        return (
-            sizes
-            if sizes and all(len(size) == 2 for size in sizes)
-            else [pair.first.image_size, pair.second.image_size]
-        )
+        is_found = bool(sizes) and all(len(size) == 2 for size in sizes)
+        return sizes if is_found else [pair.first.image_size, pair.second.image_size]
 
     def _correct_size_order(self, pair: Pair) -> None:
         """A name only suggests whether a size starts with the width. SuperGlue's own graph settles it."""
         swapped = {"width_height": "height_width", "height_width": "width_height"}
         if isinstance(self._superglue, FoundSuperGlue) and self._sizes_used(pair)[0] == pair.first.image_size[::-1]:
             for name, role in self._roles.items():
-                if role[:-1] in swapped and name not in self._source.stated_roles:
+                if role[:-1] in swapped and name not in self._source.user_roles:
                     self._roles[name] = swapped[role[:-1]] + role[-1]
 
     def _lifted(self, found: FoundSuperGlue, theirs: ExportedMatcher, pair: Pair, report: Report) -> StudiedMatcher:

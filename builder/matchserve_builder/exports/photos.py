@@ -12,9 +12,9 @@ from matchserve_runtime.exports.dense import unit_columns
 from matchserve_runtime.extractors.sift import DESCRIPTOR_WIDTH, RootSift
 from matchserve_runtime.features import Features
 
-# About what each view holds at its own size.
+# Each view holds about this many keypoints at its own size.
 KEYPOINTS_IN_A_VIEW = 2048
-# Of the copied view: how far a keypoint moves in the ranking, the norms of noise, and the share that is not copied.
+# How far a copied keypoint moves in the ranking, the norms of its noise, and the share that is not copied.
 RANK_CHANGE, NOISE, UNMATCHED = 20, (0.1, 0.7), 0.25
 
 

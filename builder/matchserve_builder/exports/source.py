@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import onnx
 
-from matchserve_builder.convert.dataflow import Flow
+from matchserve_builder.convert.dataflow import DataFlow
 from matchserve_builder.convert.original import Original
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.convert.reading import read_onnx
@@ -26,30 +26,30 @@ class Source:
         self._model, _ = read_onnx(path)
         self.sha256 = digest(self._model.SerializeToString())
         self.tensors = [tensor.name for tensor in (*self._model.graph.input, *self._model.graph.output)]
-        # What the user said with --tensor.
-        self.stated_roles: dict[str, str] = {}
+        # The roles that the user gave with --tensor, by tensor.
+        self.user_roles: dict[str, str] = {}
 
     @cached_property
     def original(self) -> Original:
         return Original(self._model)
 
     @cached_property
-    def flow(self) -> Flow:
-        return Flow(self.original.model.graph)
+    def flow(self) -> DataFlow:
+        return DataFlow(self.original.model.graph)
 
     def accept(self, name: str, role: str) -> bool:
         is_input = any(tensor.name == name for tensor in self._model.graph.input)
         if name in self.tensors and role in self._allowed_roles and not (is_input and role == "unused"):
-            self.stated_roles[name] = role
-        return self.stated_roles.get(name) == role
+            self.user_roles[name] = role
+        return self.user_roles.get(name) == role
 
     def with_unused(self, roles: dict[str, str]) -> dict[str, str]:
-        """So that the report names every output."""
+        """Mark the outputs that have no role as unused, so that the report names every one."""
         return roles | {tensor.name: "unused" for tensor in self._model.graph.output if tensor.name not in roles}
 
     @contextlib.contextmanager
     def blaming_roles(self) -> Iterator[None]:
-        """Around the first use of the roles. A tensor that has been given the wrong one has the wrong shape for it."""
+        """Blame an error of shape within the block on the roles, since a tensor in the wrong one does not fit it."""
         try:
             yield
         except (ValueError, IndexError) as error:
@@ -74,7 +74,7 @@ def assign_roles(flags: Sequence[str], sources: Sequence[Source]) -> None:
 class Lifted:
     """The user's weights and settings in our own graph."""
 
-    # From the NumPy type to compute in, and whether images will be padded to canvases.
+    # This takes the NumPy type to compute in, and whether images will be padded to canvases.
     graph: Callable[[str, bool], onnx.ModelProto]
     # None where the fused kernels do not have these settings.
     fused: Callable[[], Fused] | None = None
@@ -85,7 +85,7 @@ class AsExported:
     source: Source
     wiring: Wiring
     profile: Profile
-    # Real inputs.
+    # These inputs come from real photos.
     samples: list[Tensors]
 
 

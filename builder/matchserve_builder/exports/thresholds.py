@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from matchserve_builder.convert.dataflow import Flow
+from matchserve_builder.convert.dataflow import DataFlow
 from matchserve_builder.exports.source import Source
 from matchserve_runtime.arrays import Array, Tensors
 
@@ -34,7 +34,7 @@ def applied_threshold(source: Source, inputs: Tensors, output: str, kept: Array)
     return float(f"{max(limits):.6g}")
 
 
-def _comparisons(flow: Flow, output: str) -> Iterator[tuple[str, float]]:
+def _comparisons(flow: DataFlow, output: str) -> Iterator[tuple[str, float]]:
     for node in flow.needed_for([output]):
         if node.op_type in COMPARISONS:
             for tensor, other in node.input, node.input[::-1]:

@@ -58,7 +58,7 @@ class ParsedGraph:
 
 
 def _reason(description: str) -> str:
-    """The parser's last word on it, without the failed assertion or the place in its source."""
+    """The parser's reason for refusing a node, without the failed assertion or the place in its source."""
     lines = [
         line for line in description.splitlines() if "cudaError" not in line and not line.startswith("Invalid Node")
     ]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.errors import BadInput, Failure, SetupFailure
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.padding import Pair, bucket_for, pad
@@ -60,7 +60,7 @@ class Reference:
                 )
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             remedy = f"rebuild it with `{manifest.rebuild_command}`"
-            raise Failure(f"{folder / FILE_NAME} is missing or damaged; {remedy}") from error
+            raise SetupFailure(f"{folder / FILE_NAME} is missing or damaged", remedy) from error
         sizes = [(image.shape[1], image.shape[0]) for image in images]
         return cls(images, list(map(Features, keypoints, scores, descriptors, sizes)), matches, confidences)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.errors import Failure
+from matchserve_runtime.errors import SetupFailure
 from matchserve_runtime.store.conversion import Conversion
 
 FILE_NAME = "reference.npz"
@@ -79,4 +79,4 @@ def read_samples(conversion: Conversion, folder: Path) -> list[Sample]:
         return [Sample(*[{spec.name: next(arrays) for spec in side} for side in sides]) for _ in range(count)]
     except (OSError, ValueError, KeyError, EOFError, StopIteration, zipfile.BadZipFile) as error:
         remedy = f"rebuild it with `{conversion.rebuild_command}`"
-        raise Failure(f"{folder / FILE_NAME} is missing or damaged; {remedy}") from error
+        raise SetupFailure(f"{folder / FILE_NAME} is missing or damaged", remedy) from error

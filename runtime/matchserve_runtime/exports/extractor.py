@@ -105,5 +105,5 @@ def _heat(outputs: Tensors) -> Array:
 
 
 def _last(array: Array, axes: int) -> Array:
-    """Without the axes of length 1 in front."""
+    """The array without the axes of length 1 in front."""
     return array.reshape(array.shape[-axes:])

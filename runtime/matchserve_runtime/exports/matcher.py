@@ -25,7 +25,7 @@ def fixed_counts(inputs: Sequence[TensorSpec], wiring: Wiring) -> list[int | Non
 
 
 class ExportedMatcher:
-    """It runs on the tensors that every matcher takes."""
+    """Runs a user's matcher on the tensors that every matcher takes."""
 
     def __init__(self, run: Callable[[Tensors], Tensors], inputs: Sequence[TensorSpec], wiring: Wiring) -> None:
         self._run, self._inputs, self._wiring = run, inputs, wiring
@@ -36,7 +36,7 @@ class ExportedMatcher:
         return stack([self._match({name: array[0] for name, array in pair.items()}) for pair in unstack(inputs)])
 
     def model_inputs(self, pair: Tensors) -> Tensors:
-        """From one padded pair without its batch axis."""
+        """The inputs of the user's model for one padded pair, which has no batch axis."""
         for side, (count, fixed) in enumerate(zip(pair["counts"], self._fixed, strict=True)):
             if fixed is not None and self.is_masked and count > fixed:
                 raise BadInput(f"image {side} has {count} keypoints, and this matcher holds {fixed}; keep the best")

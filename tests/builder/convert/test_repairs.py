@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from matchserve_builder.convert import repairs
-from matchserve_builder.convert.dataflow import Flow
+from matchserve_builder.convert.dataflow import DataFlow
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.reading import read_onnx, spec_of
 from matchserve_builder.convert.repairs import constants, half_precision, max_pool, opset, shapes, top_k
@@ -120,7 +120,7 @@ def test_fp16_takes_products_and_leaves_coordinates():
     before = model_of(text, kernel=floats(16, 4, 3, 3), matrix=floats(36, 9), turn=floats(2, 2))
     after, note = repaired(half_precision, before)
     assert note == "fp16: 2 products and convolutions"
-    assert sorted(str(Flow(after.graph).constant(one.name).dtype) for one in after.graph.initializer) == [
+    assert sorted(str(DataFlow(after.graph).constant(one.name).dtype) for one in after.graph.initializer) == [
         "float16", "float16", "float32",
     ]  # fmt: skip
     inputs = {"x": floats(1, 4, 8, 8), "xy": floats(5, 2) * 3000}

@@ -5,12 +5,13 @@ Each guarded node gets indices that are safe and not negative, and the graph get
 
 import itertools
 from collections.abc import Iterator
+from copy import deepcopy
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from matchserve_builder.convert.dataflow import Flow, attributes_of, label, subgraphs
+from matchserve_builder.convert.dataflow import DataFlow, attributes_of, label, subgraphs
 
 BY_AXIS = ("Gather", "GatherElements", "ScatterElements")
 BY_TUPLE = ("GatherND", "ScatterND")
@@ -19,27 +20,26 @@ PREFIX = "matchserve_guard"
 
 def add_guards(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     """A guarded copy, and the node that each new output watches."""
-    guarded = onnx.ModelProto()
-    guarded.CopyFrom(model)
-    guards = _guard_graph(Flow(guarded.graph), (f"{PREFIX}_{number}" for number in itertools.count()))
+    guarded = deepcopy(model)
+    guards = _guard_graph(DataFlow(guarded.graph), (f"{PREFIX}_{number}" for number in itertools.count()))
     guarded.graph.output.extend(map(_count, guards))
     return guarded, guards
 
 
-def _guard_graph(flow: Flow, names: Iterator[str]) -> dict[str, str]:
+def _guard_graph(flow: DataFlow, names: Iterator[str]) -> dict[str, str]:
     nodes, guards = [], dict[str, str]()
     for node in flow.graph.node:
         # Indices that follow from shapes alone are tried by the check, at both ends of the profile.
-        if node.op_type in BY_AXIS + BY_TUPLE and node.input[1] in flow.from_values and not _are_its_own(node, flow):
+        if node.op_type in BY_AXIS + BY_TUPLE and node.input[1] in flow.from_values and not _are_ranks(node, flow):
             name = next(names)
             nodes += _guard(node, name)
             node.input[1], guards[name] = f"{name}/safe", label(node)
         for body in subgraphs(node):
-            for inner, watched in _guard_graph(Flow(body, flow), names).items():
+            for inner, watched in _guard_graph(DataFlow(body, flow), names).items():
                 name = next(names)
                 nodes += (_out_of_branch if node.op_type == "If" else _out_of_loop)(node, body, inner, name)
                 guards[name] = watched
-        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+        nodes.append(deepcopy(node))
     del flow.graph.node[:]
     flow.graph.node.extend(nodes)
     return guards
@@ -75,12 +75,10 @@ def _zero(name: str) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], name, value=onnx.numpy_helper.from_array(np.zeros(1, np.int32)))
 
 
-def _are_its_own(node: onnx.NodeProto, flow: Flow) -> bool:
+def _are_ranks(node: onnx.NodeProto, flow: DataFlow) -> bool:
     """Whether the indices came from ranking the same tensor along the same axis."""
-    source = flow.producer.get(node.input[1])
-    if source is None or source.op_type != "TopK" or node.op_type in BY_TUPLE:
-        return False
-    if (source.input[0], source.output[1]) != tuple(node.input[:2]):
+    source = flow.made_by(node.input[1], "TopK")
+    if source is None or node.op_type in BY_TUPLE or (source.input[0], source.output[1]) != tuple(node.input[:2]):
         return False
     return bool(attributes_of(source).get("axis", -1) == attributes_of(node).get("axis", 0))
 

@@ -40,7 +40,7 @@ class _LargeTopK(rewriter.RewriteRuleClassBase):
         # Nothing real may tie with what is struck out.
         ranked = (op.Max if largest else op.Min)(x, constant(worst, dtype))
         if _constant(k) is None:
-            # Fillers let the rounds take more than there is.
+            # The input may be shorter than the bound, so it is padded with values that always lose.
             shape = op.ScatterElements(op.Shape(x), constant([axis]), constant([bound]))
             ranked = op.Concat(ranked, op.Expand(constant(struck, dtype), shape), axis=axis)
         rounds = []
