@@ -11,7 +11,9 @@ from matchserve_cli.common import user_path
 from matchserve_cli.main import main as matchserve
 from matchserve_runtime.store.repository import model_names
 
-LEARNED, FALLBACK = "superglue-outdoor", "sift"
+# Those that may be used commercially come first.
+LEARNED = ["lightglue-aliked", "lightglue-xfeat", "xfeat", "lightglue-disk", "superglue-outdoor"]
+FALLBACK = "sift"
 OUT = Path("out")
 # Not ./model_repository, where a build for a GPU would change the committed sift.
 REPOSITORY = OUT / "model_repository"

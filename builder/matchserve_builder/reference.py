@@ -1,7 +1,8 @@
 """What a build is checked against: two views of a real scene, through the fp32 graphs in ONNX Runtime, unpadded."""
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -71,14 +72,14 @@ class InFp32:
             model_from(manifest, lambda file, _: contents[Path(file).stem], {"extractor", *graphs})
         )
 
-    def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
-        jobs = [(Photo.of_pixels(image), settings) for image, settings in images]
-        return list(map(succeeded, self.pipeline.extract(jobs).result()))
+    def extract(self, image: Array, settings: Settings, mask: Array | None = None) -> Features:
+        photo = replace(Photo.of_pixels(image), mask=mask)
+        return succeeded(self.pipeline.extract([(photo, settings)]).result()[0])
 
 
 def compute_reference(plain: InFp32) -> agreement.Reference:
     images = views(takes_colour(plain.pipeline.model.manifest))
-    features = plain.extract([(image, agreement.SETTINGS) for image in images])
+    features = [plain.extract(image, agreement.SETTINGS) for image in images]
     jobs = [(features[0][:count], features[1][:count], agreement.SETTINGS) for count in agreement.COUNTS]
     matched = [succeeded(result)[0] for result in plain.pipeline.match(jobs).result()]
     matches, confidences = [side.matches for side in matched], [side.matching_scores for side in matched]

@@ -93,7 +93,7 @@ class Client:
             resize: -1 to keep the size, the length of the long side, or (width, height). By default, only an image
                 over 1600 pixels long is shrunk. Keypoints are in the stored image's pixels whatever this is.
             resize_filter: "area", or "linear" for the pixels that SuperGlue's authors used.
-            max_keypoints: How many of each image's best keypoints to keep, from 1 to 4096.
+            max_keypoints: How many of each image's best keypoints to keep, from 1 to 8192.
             keypoint_threshold: The score that a keypoint must exceed.
             match_threshold: The confidence that a match must exceed, from 0 to 1.
             timeout: The seconds that this call may take.
@@ -126,7 +126,7 @@ class Client:
         match_threshold: float | None = None,
         timeout: float | None = None,
     ) -> Matches:
-        """Match `features0` to `features1`, each of up to 4096 keypoints. The other arguments are those of `match`."""
+        """Match `features0` to `features1`, each of up to 8192 keypoints. The other arguments are those of `match`."""
         inputs = feature_tensors(features0, 0) | feature_tensors(features1, 1)
         settings = as_parameters(match_threshold=match_threshold)
         model, answer = self._remote().send_features(model, inputs, settings, self._deadline(timeout))

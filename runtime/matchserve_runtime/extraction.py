@@ -13,11 +13,11 @@ import cv2
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.devices import Lane, Mark, Pending
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.features import Features
+from matchserve_runtime.features import Features, over_the_limit
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View, view_of
 from matchserve_runtime.model import Model, takes_colour
-from matchserve_runtime.ops.staging import Picture, Placing, Scanned
+from matchserve_runtime.ops.staging import Picture, Placing, Scanned, Source
 from matchserve_runtime.plan import runs_within
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.slots import Lease, Slot
@@ -77,13 +77,22 @@ class Extraction:
 
     def task(self, photo: Photo, settings: Settings) -> Task:
         scanned = self._staging.scan(photo) if self._network else None
-        task = Task(photo, settings, scanned, GPU_DECODER if scanned else HOST_DECODER)
+        return Task(photo, settings, scanned, GPU_DECODER if scanned else HOST_DECODER, self._refusal(photo, settings))
+
+    def _refusal(self, photo: Photo, settings: Settings) -> BadInput | None:
+        manifest = self._model.manifest
+        if settings.max_keypoints > manifest.buckets[-1]:
+            return over_the_limit(f"max_keypoints is {settings.max_keypoints}", "ask for fewer", manifest)
+        if photo.mask is not None and not self._model.takes_masks:
+            return BadInput(
+                f"this build of {manifest.name} takes no mask; rebuild it with `{manifest.rebuild_command}`"
+            )
         if self._shapes and (longest := self._shapes.whole_up_to) and max(photo.view.size) > longest:
-            task.outcome = BadInput(
-                f"{self._model.manifest.name} sees an image whole, up to {longest} pixels a side, and this one would "
+            return BadInput(
+                f"{manifest.name} sees an image whole, up to {longest} pixels a side, and this one would "
                 f"be {photo.view.size[0]}x{photo.view.size[1]}; ask for a resize of {longest} or less"
             )
-        return task
+        return None
 
     def host_bytes(self, task: Task) -> int:
         """What its pixels take in the host's memory until its batch has been queued."""
@@ -113,20 +122,18 @@ class Extraction:
             return photo.decode(self._colour, rendered=False), photo.view
         return photo.decode(self._colour), view_of(photo.view.size)
 
-    def _source(
-        self, task: Task, decoding: Future[tuple[Array, View]] | None, work: Work
-    ) -> tuple[Scanned | Array, View] | None:
+    def _source(self, task: Task, decoding: Future[tuple[Array, View]] | None, work: Work) -> Source | None:
         """What the network starts from. None if the task needs no network, or has failed."""
         if decoding is None:
             assert task.scanned
-            return task.scanned, task.photo.view
+            return Source(task.scanned, task.photo.view, task.photo.mask)
         try:
             with self._timers.timing(DECODE):
                 pixels, view = decoding.result()
             if detector := self._model.host_detector:
                 pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if self._colour and pixels.ndim == 2 else pixels
                 with self._timers.timing(EXTRACT):
-                    (features,) = detector.extract([(pixels, task.settings)])
+                    features = detector.extract(pixels, task.settings, task.photo.mask)
                 task.outcome = work.lease.upload(features, self._model.device.compute)
             elif _is_blank(pixels):
                 task.outcome = self._empty(task, work)
@@ -135,9 +142,9 @@ class Extraction:
             task.outcome = type(error)(*error.args)
         except Exception as error:
             task.outcome = error
-        return None if task.outcome else (pixels, view)
+        return None if task.outcome else Source(pixels, view, task.photo.mask)
 
-    def _extract(self, sources: dict[Task, tuple[Scanned | Array, View]], work: Work) -> None:
+    def _extract(self, sources: dict[Task, Source], work: Work) -> None:
         device, tasks, index = self._model.device, list(sources), next(self._feeders)
         feeder, compute = device.feeders[index], device.compute
         if index in self._last_read:

@@ -36,8 +36,8 @@ class Features:
 
     def validate(self, side: int, manifest: Manifest) -> None:
         count, width = len(self), manifest.descriptor_width
-        if count > MAX_KEYPOINTS:
-            raise BadInput(f"keypoints{side} has {count} keypoints, over the limit of {MAX_KEYPOINTS}; keep the best")
+        if count > manifest.buckets[-1]:
+            raise over_the_limit(f"keypoints{side} has {count} keypoints", "keep the best", manifest)
         if len(self.descriptors) != width:
             raise BadInput(
                 f"descriptors{side} has width {len(self.descriptors)}, and {manifest.name} takes descriptors of width "
@@ -72,6 +72,21 @@ class Features:
                     f"keypoints{side} reach {low if low < -margin else high:.0f}, far outside image_size{side} "
                     f"{self.image_size}; give (x, y) keypoints, and the (width, height) of the image that they are in"
                 )
+
+
+def inside_mask(keypoints: Array, mask: Array | None) -> Array:
+    """Whether each (x, y) lies in a pixel where the mask, if there is one, is not zero."""
+    if mask is None:
+        return np.ones(len(keypoints), bool)
+    x, y = np.clip(np.rint(keypoints), 0, np.subtract(mask.shape[::-1], 1)).astype(int).T
+    return np.asarray(mask[y, x] != 0)
+
+
+def over_the_limit(fault: str, remedy: str, manifest: Manifest) -> BadInput:
+    """The error for more keypoints than a model was built for."""
+    if (limit := manifest.buckets[-1]) < MAX_KEYPOINTS:
+        remedy += f", or raise the limit to {MAX_KEYPOINTS} with `{manifest.rebuild_command}`"
+    return BadInput(f"{fault}, over the limit of {limit}; {remedy}")
 
 
 def _require_learned(descriptors: Array, squares: Array, side: int, model: str) -> None:

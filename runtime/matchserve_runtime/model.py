@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import safetensors.numpy
@@ -54,7 +55,16 @@ class Model:
         network = self.manifest.networks["extractor"]
         longest = min(network.ranges["width"][-1], network.ranges["height"][-1])
         canvases = tuple(Canvas(*canvas) for canvas in self.manifest.canvases)
-        return ImageShapes(canvases, longest if self.manifest.detector == WHOLE_IMAGE else None, bool(network.kernels))
+        whole_up_to = longest if self.manifest.detector == WHOLE_IMAGE else None
+        return ImageShapes(canvases, whole_up_to, bool(network.kernels), tuple(self.manifest.buckets))
+
+    @property
+    def takes_masks(self) -> bool:
+        """An extractor's graph from an earlier release has no input for one."""
+        if self.host_detector:
+            return True
+        network = self.manifest.networks["extractor"]
+        return bool(network.kernels) or any(spec.name == "mask" for spec in network.inputs)
 
     @property
     def pair_shapes(self) -> PairShapes:
@@ -102,6 +112,7 @@ def _on_gpu(manifest: Manifest, read: Reader, roles: Collection[str], gpu: int, 
     from matchserve_runtime.ops.plans import PlanOp
 
     device, networks, plans = GpuDevice(gpu), {}, []
+    around_extractor = partial(fused.around_extractor, slots=manifest.buckets[-1])
     for role in roles:
         stored = manifest.networks[role]
         if stored.parts:
@@ -109,7 +120,7 @@ def _on_gpu(manifest: Manifest, read: Reader, roles: Collection[str], gpu: int, 
             continue
         plans.append(plan := PlanOp(device, manifest, role, read(stored.file, stored.sha256)))
         if stored.kernels:
-            around = fused.around_extractor if role == "extractor" else fused.around_matcher
+            around = around_extractor if role == "extractor" else fused.around_matcher
             weights = safetensors.numpy.load(read(stored.kernels.file, stored.kernels.sha256))
         networks[role] = Network(around(device, plan, weights) if stored.kernels else [plan], GIVEN[role])
     staging = KernelStaging(device.compute, device.feeders, device.allocate)

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 from matchserve_runtime.devices import Lengths
 from matchserve_runtime.imaging.views import Size
 from matchserve_runtime.padding import bucket_for
-from matchserve_runtime.settings import MAX_KEYPOINTS
 from matchserve_runtime.tiles import SMALLEST_SIDE, Span, spans
 
 Item = TypeVar("Item")
@@ -19,7 +18,8 @@ Item = TypeVar("Item")
 LONGEST_UNPADDED_SIDE = 960
 # A detector that sees images whole gets whole cells, so that it can halve them four times.
 WHOLE_IMAGE_CELL = 16
-KEYPOINT_COUNTS = (1024, 2048, MAX_KEYPOINTS)
+# An extractor returns at least this many places, since fewer save no time and each count is a shape to prepare.
+FEWEST_PLACES = 1024
 # A GPU is busy by this many keypoints a side in one batch. On a CPU, batching pays only while a pair is small.
 GPU_BATCH_KEYPOINTS, CPU_BATCH_KEYPOINTS = 8192, 1024
 # The entries of a fused batch's similarity matrices, which bound its memory.
@@ -55,12 +55,17 @@ class ImageShapes:
     whole_up_to: int | None
     # Kernels skip a batch's empty places, and give each image its own number of keypoints.
     fused: bool
+    # The matcher's. They are also the numbers of keypoints that the extractor can be asked for.
+    buckets: tuple[int, ...]
+
+    @property
+    def _counts(self) -> Sequence[int]:
+        return self.buckets[-1:] if self.fused else [bucket for bucket in self.buckets if bucket >= FEWEST_PLACES]
 
     def every(self) -> list[Lengths]:
-        counts = KEYPOINT_COUNTS[-1:] if self.fused else KEYPOINT_COUNTS
         return [
             _image_lengths(canvas, batch, count)
-            for canvas, count in product(self.canvases or [Canvas(64, 64, 1)], counts)
+            for canvas, count in product(self.canvases or [Canvas(64, 64, 1)], self._counts)
             for batch in batch_sizes(canvas.largest_batch)
         ]
 
@@ -72,7 +77,7 @@ class ImageShapes:
             by_shape: dict[tuple[Canvas, int], list[Tile]] = defaultdict(list)
             for index, part in enumerate(layer):
                 if part:
-                    count = MAX_KEYPOINTS if self.fused else bucket_for(photos[index][1], KEYPOINT_COUNTS)
+                    count = bucket_for(photos[index][1], self._counts)
                     by_shape[part[2], count].append(Tile(index, part[0], part[1], turn + 1 == len(parts[index])))
             for (canvas, count), tiles in by_shape.items():
                 for size, own in _batched(tiles, canvas.largest_batch, fills=self.fused):
@@ -133,7 +138,7 @@ class PairShapes:
 
     def _largest(self, bucket: int) -> int:
         if self.fused:
-            return min(self.batch_limit, LARGEST_SIMILARITIES // bucket**2)
+            return max(1, min(self.batch_limit, LARGEST_SIMILARITIES // bucket**2))
         return max(1, min(self.batch_limit, (CPU_BATCH_KEYPOINTS if self.exact else GPU_BATCH_KEYPOINTS) // bucket))
 
 

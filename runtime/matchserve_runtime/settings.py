@@ -10,7 +10,7 @@ from typing import Any
 
 from matchserve_runtime.errors import BadInput
 
-MAX_KEYPOINTS = 4096
+MAX_KEYPOINTS = 8192
 MAX_PIXELS = 2**28
 # Room for an uncompressed 50-megapixel photo in 16-bit colour. The client has the same number.
 MAX_IMAGE_BYTES = 320_000_000

@@ -1,6 +1,7 @@
 """The builder makes real plans, installs only what passes its check, and does nothing twice."""
 
 import dataclasses
+import re
 import shutil
 
 import cv2
@@ -51,17 +52,17 @@ def small_check(monkeypatch):
 def keep_two_layers(patch, preset, folder):
     """lightglue-disk builds all nine, which are alike."""
     tensors = PRESETS[preset].load_weights(folder)
-    last = f"log_assignment.{lightglue.LAYERS - 1}."
+    last = f"log_assignment.{lightglue.STANDARD.layers - 1}."
     tensors["matcher"] |= {name.replace(last, "log_assignment.1."): x for name, x in tensors["matcher"].items()}
+    tensors["matcher"] = {name: x for name, x in tensors["matcher"].items() if not re.search(r"attn\.[2-8]", name)}
     patch.setitem(PRESETS, preset, dataclasses.replace(PRESETS[preset], load_weights=lambda _: tensors))
-    patch.setattr(lightglue, "LAYERS", 2)
 
 
 # Presets that share their graphs differ only in the values of their weights.
 @pytest.mark.parametrize("preset", {recipe.graphs: name for name, recipe in PRESETS.items()}.values())
-def test_tensorrt_plans_build_without_a_gpu(no_gpu, small_check, preset, weights, tmp_path_factory, monkeypatch):
+def test_tensorrt_plans_build_without_a_gpu(no_gpu, small_check, preset, tmp_path_factory, monkeypatch):
     lines, built = [], tmp_path_factory.mktemp("plans")
-    folder = {"sift": None, "lightglue-disk": authors.disk_weights()}.get(preset, weights)
+    folder = authors.weights_of(preset)
     if preset == "lightglue-superpoint":
         folder = tmp_path_factory.mktemp("seeded")
         seeded_lightglue().save_pretrained(folder)

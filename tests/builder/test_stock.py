@@ -149,7 +149,7 @@ def test_every_bucket_is_captured_and_warmed_up(layout):
     config = config_of(layout[0] / "sift_matcher")
     captured = [spec.input["scores"].dim[-1] for spec in config.optimization.cuda.graph_spec]
     warmed = [request.inputs["scores"].dims[-1] for request in config.model_warmup]
-    assert captured == warmed == [256, 512, 1024, 2048, 4096]
+    assert captured == warmed == [256, 512, 1024, 2048, 4096, 8192]
 
 
 @pytest.mark.parametrize("model", ["sift", "sift_extract", "sift_features", "sift_cached"])

@@ -49,7 +49,7 @@ def test_settings_reach_the_server(client, url, photos, typed, resize):
         (["notes.txt", "--model", "sift"], "notes.txt is not an image"),
         (["b.png"], "has sift, superglue-indoor, superglue-outdoor; choose one with --model"),
         (["b.png", "--model", "superglue"], "no model 'superglue' (it has sift, "),
-        (["b.png", "--max-keypoints", "5000"], "from 1 to 4096"),
+        (["b.png", "--max-keypoints", "9000"], "from 1 to 8192"),
         (["b.png", "--resize", "1", "2", "3"], "resize is"),
         (["b.png", "--plot", "b.png"], "would overwrite"),
         (["b.png", "--plot", "figure.doc"], ".pdf"),

@@ -101,7 +101,7 @@ def test_a_bad_array_is_refused(client, small, image, message):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"max_keypoints": 4097}, {"max_keypoints": 0}, {"max_keypoints": 1.5}, {"resize": 0}, {"resize": (1, 2, 3)},
+    [{"max_keypoints": 8193}, {"max_keypoints": 0}, {"max_keypoints": 1.5}, {"resize": 0}, {"resize": (1, 2, 3)},
      {"resize": (-1, 480)}, {"match_threshold": 20}, {"keypoint_threshold": float("nan")}, {"timeout": 0}],
     ids=str,
 )  # fmt: skip
@@ -123,8 +123,8 @@ BAD_FEATURES = {
     "descriptors1 holds NaN": lambda f: spoilt(f, "descriptors", np.nan),
     "keypoints1 holds NaN or infinite": lambda f: spoilt(f, "keypoints", np.inf),
     "scores1 holds NaN": lambda f: spoilt(f, "scores", np.nan),
-    "4097 keypoints, over the limit of 4096": (
-        lambda f: Features(np.ones((4097, 2)), np.ones(4097), np.ones((256, 4097)), (9, 9))
+    "8193 keypoints, over the limit of 8192": (
+        lambda f: Features(np.ones((8193, 2)), np.ones(8193), np.ones((256, 8193)), (9, 9))
     ),
     "overflow the matcher": lambda f: dataclasses.replace(f, descriptors=f.descriptors * 1e30),
     "transpose them": lambda f: dataclasses.replace(f, descriptors=f.descriptors.T),

@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,7 @@ def test_keypoints_and_their_descriptors(gpu, levels):
     limits, thresholds = np.int32([1500, 4096, 4096]), np.float32([0, 0.9, 0])
     graph = Graph("features")
     superpoint.write_features(*inputs_like(graph, **arrays), graph.integers([slots]))
+    arrays["mask"] = (random.random((images, height, width)) > 0.2).astype(np.uint8)
     expected = in_onnx(graph.model(), arrays)
 
     keypoints = Keypoints(superpoint.NMS_RADIUS, superpoint.NMS_RECOVERY_ROUNDS, slots)
@@ -113,10 +115,11 @@ def assigned(gpu, weights, pairs, bucket):
     return gpu.read("matches", shape, np.int32), gpu.read("matching_scores", shape, np.float32)
 
 
-@pytest.mark.parametrize("bucket", [256, 2048])
-@pytest.mark.parametrize("iterations", [None, 1, 20, 100], ids=lambda n: f"sinkhorn {n}" if n else "dual softmax")
+@pytest.mark.parametrize(("iterations", "bucket"), [*product([None, 1, 20, 100], [256, 2048]), (None, 8192), (3, 8192)])
 def test_the_assignment(gpu, iterations, bucket):
     random, counts = np.random.default_rng(3), np.int32([(bucket, bucket), (bucket - 57, 129), (1, 2), (0, 0)])
+    # Four matrices of the largest bucket would take the oracle 10 GB.
+    counts = np.int32([(bucket, bucket - 57)]) if bucket > 2048 else counts
     projected = random.normal(0, 0.3, (len(counts), 2, bucket, 768)).astype(np.float16)
     projected[:, 1, ::2, :256] = projected[:, 0, random.permutation(bucket)[::2], :256]
     projected[..., 256] *= 10

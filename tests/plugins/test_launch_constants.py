@@ -8,8 +8,8 @@ from matchserve_plugins.kernels import BLOCK_THREADS, compile_source
 # For each source, what the compiler is told, and the value in Python of each of its constants.
 SOURCES = {
     "assignment.cu": (
-        {"BUCKET": 256},
-        {"ROWS": assignment.ROWS, "THREADS": assignment.THREADS, "sizeof(uint64)": assignment.KEY_BYTES},
+        {"BUCKET": 256, "ROWS": 8},
+        {"THREADS": assignment.THREADS, "sizeof(uint64)": assignment.KEY_BYTES},
     ),
     "attention.cu": (
         {},

@@ -17,7 +17,7 @@ from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.jpeg_header import read_jpeg_header
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.imaging.views import view_of
-from matchserve_runtime.ops.staging import Picture, Placing, pair_inputs, tile_inputs
+from matchserve_runtime.ops.staging import Picture, Placing, Source, pair_inputs, tile_inputs
 from matchserve_runtime.plan import Tile
 from matchserve_runtime.settings import Settings
 from matchserve_runtime.slots import Lease, Slots
@@ -71,7 +71,7 @@ def decoded(kernels, files, channels):
             continue
         if scan := staging.scan(opened):
             scanned[file] = scan, opened.view
-    pictures, verdicts = staging.load(0, list(scanned.values()), channels)
+    pictures, verdicts = staging.load(0, [Source(*source) for source in scanned.values()], channels)
     arrays = device.feeders[0].download({"verdicts": verdicts} | {n: x.pixels for n, x in enumerate(pictures)}).result()
     found = {
         file: arrays[index][:, : view.image_size[0]].squeeze()
@@ -136,20 +136,23 @@ def test_a_damaged_file_is_refused_or_gives_libjpegs_pixels(kernels, photo, chan
 def placed(staged_device, sources, channels, canvas, tile=None):
     """All that placing writes, and whether each view has two colours."""
     device, staging = staged_device
-    pictures, _ = staging.load(0, sources, channels)
+    pictures, _ = staging.load(0, [Source(*source) for source in sources], channels)
     device.compute.after(device.feeders[0].mark())
-    whole = [[Span(0, side, 4, side) for side in view.size] for _, view in sources]
+    whole = [[Span(0, side, 4, side) for side in view.size] for _, view, *_ in sources]
     jobs = [
         Placing(Tile(0, *(tile or spans), True), picture, Settings(9 + row, 0.5, 0), None, None)
         for row, (picture, spans) in enumerate(zip(pictures, whole, strict=True))
     ]
-    at = poisoned(device, tile_inputs({"batch": len(jobs)}) | {"canvas": Spec((len(jobs), *canvas, channels), "uint8")})
+    lengths = {"batch": len(jobs), "height": canvas[0], "width": canvas[1]}
+    at = poisoned(device, tile_inputs(lengths) | {"canvas": Spec((len(jobs), *canvas, channels), "uint8")})
     staging.place(jobs, at)
     return device.compute.download(at | {f"varied{row}": x.varied for row, x in enumerate(pictures)}).result()
 
 
 def placed_by_the_host(sources, *arguments):
-    return placed(staged("host"), [(view.render(x), view_of(view.size)) for x, view in sources], *arguments)
+    return placed(
+        staged("host"), [(view.render(x), view_of(view.size), *mask) for x, view, *mask in sources], *arguments
+    )
 
 
 @pytest.mark.parametrize(("resize_filter", "levels"), [("linear", 0), ("area", 1)])
@@ -168,6 +171,16 @@ def test_turning_and_resizing_give_opencvs_pixels(kernels, photo, channels, resi
         assert difference.max() <= levels
         assert difference.mean() < 0.01
         np.testing.assert_equal(found, expected)
+
+
+def test_a_tile_gets_its_part_of_the_mask(kernels, greys):
+    mask = np.random.default_rng(5).integers(0, 2, (80, 110), np.uint8)
+    sources = [(greys[0][:80, :110].copy(), view_of((110, 80)), own) for own in (mask, None)]
+    tile = Span(16, 100, 20, 96), Span(8, 80, 12, 76)
+    found = placed(kernels, sources, 1, (96, 96), tile)
+    np.testing.assert_equal(found, placed_by_the_host(sources, 1, (96, 96), tile))
+    assert np.array_equal(found["mask"][0, :72, :84], mask[8:, 16:100])
+    assert found["mask"][1].sum() == 72 * 84
 
 
 def test_a_tile_is_its_part_of_the_view_and_one_odd_pixel_is_not_blank(kernels, greys):
@@ -212,7 +225,7 @@ def test_the_best_keypoints_of_several_tiles_are_kept(kernels, dtype):
                 device, **{x: np.stack([getattr(y, x) for y in parts]) for x in ("keypoints", "scores", "descriptors")}
             )
             targets = [lease.take(one.max_keypoints, 40, dtype, (99, 77)) for one in settings]
-            pictures = [Picture(None, None, varied.row(row)) for row in range(len(settings))]
+            pictures = [Picture(None, None, varied.row(row), None) for row in range(len(settings))]
             staging.keep(
                 list(map(Placing, [Tile(0, None, None, turn == 2)] * 5, pictures, settings, best, targets)), at
             )

@@ -16,7 +16,8 @@ from support import authors
 from support.compare import best, brute_force_ratio_test
 from support.running import all_at_once, batches_above_one
 
-EDGES = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= BUCKETS[-1]]
+# The GPU tests go on to the largest bucket.
+EDGES = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= 4096]
 # Each edge decides the bucket, on alternating sides, against a shorter side.
 COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), (256, 256), (1024, 1024)] + [
     (count, min(count - 50, 600))[:: (-1) ** index] for index, count in enumerate(EDGES)
@@ -97,7 +98,7 @@ def test_many_copies_of_one_keypoint_do_not_overflow_sinkhorn(client, many_featu
     np.testing.assert_allclose(found.matching_scores1, expected["matching_scores1"], rtol=1e-2, equal_nan=False)
 
 
-@given(st.integers(0, 4096), st.integers(0, 4096), st.integers(0, 2**32 - 1))
+@given(st.integers(0, 8192), st.integers(0, 8192), st.integers(0, 2**32 - 1))
 def test_unpad_undoes_pad(count0, count1, seed):
     random = np.random.default_rng(seed)
     sides = [

@@ -189,9 +189,11 @@ def test_spans_report_each_pixel_once_and_read_enough_around_it(length, longest)
 SIDES = st.integers(16, 700) | st.integers(16, 5000)
 
 
-@given(st.lists(st.tuples(st.tuples(SIDES, SIDES), st.integers(1, 4096)), max_size=12), st.booleans())
+@given(st.lists(st.tuples(st.tuples(SIDES, SIDES), st.integers(1, 8192)), max_size=12), st.booleans())
 def test_tiles_run_at_prepared_shapes_and_each_photos_in_order(photos, fused):
-    shapes = ImageShapes((Canvas(640, 480, 8), *(Canvas(*canvas) for canvas in CANVASES[1:])), None, fused)
+    shapes = ImageShapes(
+        (Canvas(640, 480, 8), *(Canvas(*canvas) for canvas in CANVASES[1:])), None, fused, tuple(BUCKETS)
+    )
     ended, area = set(), Counter()
     for lengths, tiles in shapes.plan(photos):
         assert lengths in shapes.every()
@@ -207,7 +209,7 @@ def test_tiles_run_at_prepared_shapes_and_each_photos_in_order(photos, fused):
     assert area == {n: math.prod(side // CELL * CELL - 2 * BORDER for side in x) for n, (x, _) in enumerate(photos)}
 
 
-@given(st.lists(st.integers(0, 4096), max_size=40), st.booleans())
+@given(st.lists(st.integers(0, 8192), max_size=40), st.booleans())
 def test_pairs_run_once_each_at_prepared_shapes(counts, fused):
     shapes = PairShapes(tuple(BUCKETS), 8, exact=False, fused=fused)
     batches = shapes.plan(counts)

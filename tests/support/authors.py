@@ -4,7 +4,7 @@
 """
 
 import hashlib
-import importlib.util
+import importlib
 import os
 import subprocess
 import sys
@@ -13,10 +13,11 @@ import types
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,10 @@ LIGHTGLUE = Copies(
     "lightglue",
     {
         "lightglue.py": "2e18b9fe637ae0e167fd6e34151c977f01a9851ea7e58eb991acb126bfd61dfb",
+        "aliked.py": "6fe27f797dffe1da7779324754da11f1f8af4f250d0950aaacce30587c9e1b4c",
+        "utils.py": "c6d9260656a24d826128b68c95d0b7798106d04f4244a77f3b1856573f58e690",
+        "pretrained_weights/aliked-n16.pth": "5be8704840ed662d9d8c561bf7279c222092674e7eb05fd0feab94899e9d82f2",
+        "pretrained_weights/aliked_lightglue.pth": "d975e965b105311a6143194852297dff4f02aea5cc2e10cecfed966ca0e22503",
         "pretrained_weights/disk-depth-save.pth": "9c2ee4ded238892dfa51569941372601e35e4a74aa6f84ea80053d2ab1c07abe",
         "pretrained_weights/disk_lightglue.pth": "b5b21d47ea24f2c5e501aec9c91b9716e4c8c3429a4dc1e615c133c4c9378335",
     },
@@ -66,6 +71,9 @@ XFEAT = Copies(
     "xfeat",
     {
         "model.py": "d9a665f18fcea5eaf3e278925e1a92103afcba9051e05b2334f3daa29f411964",
+        "interpolator.py": "d63a6163eb6fff81e8720231f62537a42a69fccb44dc8851b04de5115daab4da",
+        "xfeat.py": "4fb32c910cfcff50cfaeb94691dfc10d25a8695572054ca299a52c644cbb487d",
+        "weights/xfeat-lighterglue.pt": "766102df37f11189efe5b0811d1f47c72b22629b79bfabfcfff9d2a2f84654b8",
         "weights/xfeat.pt": "0f5187fd7bedd26c7fe6acc9685444493a165a35ecc087b33c2db3627f3ea10b",
     },
 )
@@ -92,12 +100,25 @@ def disk_weights():
     return fetch(LIGHTGLUE) / "pretrained_weights"
 
 
+def weights_of(preset):
+    """The folder to give as --weights, or None for a preset that has none."""
+    if "xfeat" in preset:
+        return fetch(XFEAT) / "weights"
+    if preset.startswith("lightglue"):
+        return disk_weights()
+    return None if preset == "sift" else fetch() / "weights"
+
+
 @cache
 def module(name, copies=SUPERGLUE):
-    spec = importlib.util.spec_from_file_location(f"authors_{name}", fetch(copies) / f"{name}.py")
-    loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded
+    """Its package is made here, since the wheel's own would import all that it holds."""
+    package = copies.folder_in_wheel.strip("/").replace("/", "_")
+    if package not in sys.modules:
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [str(fetch(copies))]
+        weights = types.SimpleNamespace(PRETRAINED_MODEL_WEIGHTS_PATH=fetch(copies) / "pretrained_weights")
+        sys.modules[f"{package}.constants"] = weights
+    return importlib.import_module(f"{package}.{name}")
 
 
 def without_denormals(function):
@@ -176,20 +197,79 @@ def disk(rgb, max_keypoints=1024, keypoint_threshold=0.0):
 
 
 @cache
-def lightglue_module():
-    """With DISK's weights, at full depth and width."""
-    # The wheel's copy imports the place of its weights from a neighbour, which is all that the neighbour holds.
-    constants = types.ModuleType("authors_lightglue.constants")
-    constants.PRETRAINED_MODEL_WEIGHTS_PATH = disk_weights()
-    sys.modules[constants.__name__] = constants
-    spec = importlib.util.spec_from_file_location("authors_lightglue.lightglue", fetch(LIGHTGLUE) / "lightglue.py")
-    loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded.LightGlue("disk", depth_confidence=-1, width_confidence=-1).eval()
+def _aliked():
+    """The authors' module. It needs torchvision for three functions, which PyTorch and kornia have too."""
+    import torch
+    from kornia.feature.aliked.deform_conv2d import deform_conv2d
+
+    resnet = types.SimpleNamespace(
+        conv1x1=partial(torch.nn.Conv2d, kernel_size=1, bias=False),
+        conv3x3=partial(torch.nn.Conv2d, kernel_size=3, padding=1, bias=False),
+    )
+    stand_in = types.SimpleNamespace(resnet=resnet, ops=types.SimpleNamespace(deform_conv2d=deform_conv2d))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "torchvision", "torchvision.models":
+            patch.setitem(sys.modules, name, stand_in)
+        return module("aliked", LIGHTGLUE).ALIKED
+
+
+def aliked(rgb, max_keypoints=2048):
+    """In no order."""
+    import torch
+
+    from matchserve import Features
+
+    with torch.inference_mode():
+        pixels = torch.tensor(rgb / np.float32(255)).permute(2, 0, 1)[None]
+        found = _aliked()(max_num_keypoints=max_keypoints).eval()({"image": pixels})
+    keypoints, scores, descriptors = (found[x][0].numpy() for x in ("keypoints", "keypoint_scores", "descriptors"))
+    return Features(keypoints, scores, descriptors.T, rgb.shape[1::-1])
+
+
+@cache
+def xfeat_model():
+    import torch
+
+    model = module("xfeat", XFEAT).XFeat(torch.load(weights_of("xfeat") / "xfeat.pt", map_location="cpu"))
+    model.dev = torch.device("cpu")
+    return model.cpu()
+
+
+def xfeat(rgb, max_keypoints=4096):
+    """By falling score."""
+    from matchserve import Features
+
+    (found,) = xfeat_model().detectAndCompute(xfeat_model().parse_input(rgb), max_keypoints)
+    keypoints, scores, descriptors = (found[name].numpy() for name in ("keypoints", "scores", "descriptors"))
+    return Features(keypoints, scores, descriptors.T, rgb.shape[1::-1])
+
+
+def xfeat_neighbours(features0, features1):
+    import torch
+
+    first, second = xfeat_model().match(*(torch.tensor(side.descriptors.T) for side in (features0, features1)), -1)
+    matches0 = np.full(len(features0), -1)
+    matches0[first.numpy()] = second.numpy()
+    return {"matches0": matches0}
+
+
+@cache
+def lightglue_module(extractor="disk"):
+    """With the weights for that extractor, at full depth and width."""
+    import torch
+
+    lightglue = partial(module("lightglue", LIGHTGLUE).LightGlue, depth_confidence=-1, width_confidence=-1)
+    if extractor != "xfeat":
+        return lightglue(extractor).eval()
+    model = lightglue(None, input_dim=64, descriptor_dim=96, n_layers=6, num_heads=1).eval()
+    stored = torch.load(weights_of("xfeat") / "xfeat-lighterglue.pt", map_location="cpu")
+    stored = {name.removeprefix("matcher."): x for name, x in stored.items() if name.startswith("matcher.")}
+    model.load_state_dict(stored | {"confidence_thresholds": model.confidence_thresholds})
+    return model
 
 
 @without_denormals
-def lightglue(features0, features1):
+def lightglue(features0, features1, extractor="disk"):
     """Unpadded, at the true counts."""
     import torch
 
@@ -202,7 +282,7 @@ def lightglue(features0, features1):
         for side, features in enumerate((features0, features1))
     }
     with torch.inference_mode():
-        matched = lightglue_module()(inputs)
+        matched = lightglue_module(extractor)(inputs)
     return {name: matched[name][0].numpy() for name in ("matches0", "matches1", "matching_scores0", "matching_scores1")}
 
 
@@ -217,4 +297,4 @@ def xfeat_module():
 
 
 if __name__ == "__main__":
-    print(disk_weights() if sys.argv[1:] == ["lightglue-disk"] else fetch() / "weights")
+    print(weights_of(sys.argv[1] if sys.argv[1:] else "superglue-outdoor"))

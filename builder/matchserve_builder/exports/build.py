@@ -159,7 +159,7 @@ def _real_features(extractor: StudiedExtractor | None, width: int, count: int) -
     if extractor is None:
         return images, photos.stand_in_features(images, width, count)
     settings = dataclasses.replace(agreement.SETTINGS, max_keypoints=count)
-    return images, extractor.reference.extract([(image, settings) for image in images])
+    return images, [extractor.reference.extract(image, settings) for image in images]
 
 
 def _ratio_test(width: int, report: Report) -> StudiedMatcher:

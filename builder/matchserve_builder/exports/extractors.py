@@ -100,7 +100,7 @@ def _try(source: Source, wiring: Wiring, images: list[Array]) -> _Trial:
             wiring = replace(wiring, roles=wiring.roles | extractor_roles.output_roles(source, outputs, size))
         same_outputs = ExportedExtractor(lambda _, kept=outputs: kept, source.original.inputs, wiring, 0)  # type: ignore[misc]
         with source.blaming_roles():
-            found.append((image, same_outputs.extract([(image, BEST)])[0]))
+            found.append((image, same_outputs.extract(image, BEST)))
     if len(found) == 2:
         (_, large), (_, small) = found
         same_place = np.nonzero(_distances(large, small) < 0.5)
@@ -132,7 +132,7 @@ def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array,
     usual = replace(found, nms_radius=NMS_RADIUS, align_corners=True, border=BORDER)
     heads = {found.score_cells: "score_cells", found.descriptor_map: "descriptor_map"}
     dense = _adapter(source, replace(trial.wiring, roles=extractor_roles.input_role(source) | heads), list(heads))
-    share, _ = _compare(dense.extract([(image, BEST)])[0], in_fp32(usual), image)
+    share, _ = _compare(dense.extract(image, BEST), in_fp32(usual), image)
     found = replace(found, border=max(found.border, _cleared_border(source, found, trial)))
     ours = in_fp32(found)
     if trial.found and "descriptor_map" not in trial.wiring.roles.values():
@@ -167,7 +167,7 @@ def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array,
 
 def _compare(theirs: Features, ours: Extractor, image: Array, *, is_baked: bool = False) -> tuple[float, Features]:
     """The share of their keypoints that we find too, and the others that we find that are as strong."""
-    (found,) = ours.extract([(image, replace(BEST, max_keypoints=MAX_KEYPOINTS))])
+    found = ours.extract(image, replace(BEST, max_keypoints=MAX_KEYPOINTS))
     same = _distances(theirs, found) < 0.01
     shared = same.any(axis=0)
     is_extra = ~shared & (np.arange(len(found)) < np.flatnonzero(shared).max(initial=0))
@@ -234,6 +234,6 @@ def _with_side_multiple(source: Source, wiring: Wiring, image: Array) -> Wiring:
     odd = image[: TRIAL_SIZES[0][1] - 63, : TRIAL_SIZES[0][0] - 63]
     for multiple in SIDE_MULTIPLES[:-1]:
         with contextlib.suppress(BadInput):
-            _adapter(source, replace(wiring, side_multiple=multiple)).extract([(odd, BEST)])
+            _adapter(source, replace(wiring, side_multiple=multiple)).extract(odd, BEST)
             return replace(wiring, side_multiple=multiple)
     return replace(wiring, side_multiple=SIDE_MULTIPLES[-1])

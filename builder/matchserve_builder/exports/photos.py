@@ -31,7 +31,7 @@ def stand_in_features(images: list[Array], width: int, count: int) -> list[Featu
     moved copy of the first, with more or less noise, and the rest is its own and has no partners.
     """
     random = np.random.default_rng(0)
-    found = RootSift().extract([(image, replace(agreement.SETTINGS, max_keypoints=count)) for image in images])
+    found = [RootSift().extract(image, replace(agreement.SETTINGS, max_keypoints=count)) for image in images]
     mean = np.hstack([features.descriptors for features in found]).mean(axis=1, keepdims=True)
     size = max(width, DESCRIPTOR_WIDTH)
     rotation = np.linalg.qr(random.standard_normal((size, size)))[0][:width, :DESCRIPTOR_WIDTH]

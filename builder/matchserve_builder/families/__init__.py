@@ -1,10 +1,10 @@
 """The models that `matchserve build` knows by name. A family is a folder here, and one entry in `FAMILIES`."""
 
-from matchserve_builder.families import disk, sift, superglue, superpoint
+from matchserve_builder.families import aliked, disk, sift, superglue, superpoint, xfeat
 from matchserve_builder.families.preset import Preset
 from matchserve_runtime.errors import BadInput
 
-FAMILIES = [sift, superglue, superpoint, disk]
+FAMILIES = [sift, superglue, superpoint, disk, aliked, xfeat]
 
 PRESETS: dict[str, Preset] = {preset.name: preset for family in FAMILIES for preset in family.PRESETS}
 

@@ -3,11 +3,12 @@
 import onnx
 
 from matchserve_runtime.files import digest
+from matchserve_runtime.plan import FEWEST_PLACES
 from matchserve_runtime.settings import MAX_KEYPOINTS
 from matchserve_runtime.store.manifest import StoredNetwork, TensorSpec
 from matchserve_runtime.tiles import SMALLEST_SIDE
 
-BUCKETS = [256, 512, 1024, 2048, MAX_KEYPOINTS]
+BUCKETS = [256, 512, 1024, 2048, 4096, MAX_KEYPOINTS]
 
 # Width, height and largest batch. These fit photos of 16:9, and of 3:2 or 4:3, at the default resize.
 CAMERA_CANVASES = [[1600, 912, 1], [912, 1600, 1], [1600, 1200, 1], [1200, 1600, 1]]
@@ -23,7 +24,7 @@ RANGES = {
         "batch": [1, 2, 2],
         "height": [SMALLEST_SIDE, 480, 1600],
         "width": [SMALLEST_SIDE, 640, 1600],
-        "count": [2, 1024, MAX_KEYPOINTS],
+        "count": [FEWEST_PLACES, FEWEST_PLACES, MAX_KEYPOINTS],
     },
     "matcher": {"batch": [1, 1, 8], "bucket": [BUCKETS[0], 1024, BUCKETS[-1]]},
 }

@@ -3,12 +3,12 @@
 // Both ways end with a logarithm for each row and column, which is added to the similarities. A block reads ROWS whole
 // rows, so one pass over the matrix serves its rows and its columns. Blocks pool their columns through integer atomics,
 // whose result does not depend on their order: the same pair gives the same bits in any batch. The compiler is told
-// BUCKET.
+// BUCKET and ROWS.
 
-constexpr int ROWS = 8, THREADS = 256, COLUMNS = BUCKET / THREADS;
+constexpr int THREADS = 256, COLUMNS = BUCKET / THREADS;
 // A vector with room for the dustbin, which comes straight after the true count.
 constexpr int LENGTH = BUCKET + ROWS;
-// A column's sum lies between 1 / 4097 and twice 4097.
+// A column's sum lies between 1 / 8193 and twice 8193.
 constexpr float FIXED_ONE = 1ll << 44;
 
 // The grid is (BUCKET / 64, BUCKET / 64, pairs), of 128 threads. It multiplies the queries of the two images.

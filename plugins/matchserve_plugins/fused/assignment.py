@@ -15,8 +15,13 @@ from matchserve_plugins import kernels
 from matchserve_plugins.fused.operands import HALF, SINGLE, SKEW, WIDTH, Addresses, Array, Sizes, kernel
 
 # A test holds these to the constants of assignment.cu.
-ROWS, THREADS, TILE = 8, 256, 64
+THREADS, TILE = 256, 64
 KEY_BYTES = 8
+
+
+def _rows(bucket: int) -> int:
+    """The rows that a block takes. A thread keeps its part of them in registers, which have room for 128 entries."""
+    return min(8, 128 * THREADS // bucket)
 
 
 class Assignment:
@@ -25,7 +30,7 @@ class Assignment:
         self._iterations = 1 if self._dustbin is None else int(weights["iterations"].item())
 
     def sizes(self, pairs: int, bucket: int) -> Sizes:
-        entries = pairs * (bucket + ROWS)
+        entries = pairs * (bucket + _rows(bucket))
         return {
             "similarities": pairs * bucket * bucket * SINGLE,
             "logarithms": 3 * entries * SINGLE,
@@ -38,15 +43,17 @@ class Assignment:
         kernels.clear(at["pooled"], self.sizes(pairs, bucket)["pooled"], stream)
 
     def enqueue(self, at: Addresses, pairs: int, bucket: int, stream: int) -> None:
+        defined = {"BUCKET": bucket, "ROWS": _rows(bucket)}
+
         def launch(name: str, blocks: int, *arguments: object) -> None:
-            kernel("assignment.cu", name, BUCKET=bucket).launch((blocks, pairs), stream, *arguments, early=True)
+            kernel("assignment.cu", name, THREADS, 0, **defined).launch((blocks, pairs), stream, *arguments, early=True)
 
         scores, counts, projected = at["similarities"], at["counts"], at["projected"]
-        entries, bands, spans = pairs * (bucket + ROWS), bucket // ROWS + 1, bucket // THREADS
+        entries, bands, spans = pairs * (bucket + _rows(bucket)), bucket // _rows(bucket) + 1, bucket // THREADS
         log_rows, log_columns, old_columns = (at["logarithms"] + index * entries * SINGLE for index in range(3))
         cleared = count(at["pooled"], entries * KEY_BYTES)
 
-        product = kernel("assignment.cu", "similarities", 128, 2 * TILE * (WIDTH + SKEW) * HALF, BUCKET=bucket)
+        product = kernel("assignment.cu", "similarities", 128, 2 * TILE * (WIDTH + SKEW) * HALF, **defined)
         product.launch((bucket // TILE, bucket // TILE, pairs), stream, projected, scores, counts, early=True)
         row_best, column_best = next(cleared), next(cleared)
         launch("find_best", bands, scores, counts, 1.0, 0, 0, row_best, column_best)

@@ -1,7 +1,7 @@
 // SuperPoint's last steps: non-maximum suppression, the choice of the best keypoints, and their descriptors.
 //
-// `window`, `placement` and `extent` are as in the ONNX form, families/superpoint/graph.py. The compiler is told RADIUS and
-// SLOTS.
+// `mask`, `window`, `placement` and `extent` are as in the ONNX form, families/superpoint/graph.py. The compiler is
+// told RADIUS and SLOTS.
 
 constexpr int CELL = 8, BLOCK = 4, THREADS = 256;
 constexpr int TILE = 32, SIDE = TILE + 4 * RADIUS;
@@ -41,6 +41,7 @@ __device__ void nearby_max(Square& values, Square& spare, Use use) {
 // The last round has no `kept`, and lists the best survivor of each block instead. The grid is (across, down, images).
 extern "C" __global__ __launch_bounds__(THREADS) void suppress(const float* heat, const unsigned char* kept_before,
                                                                unsigned char* kept, const int* extent,
+                                                               const unsigned char* mask,
                                                                const int* window, const float* thresholds,
                                                                uint64* candidates, int* totals, int height, int width) {
     __shared__ Square values, spare;
@@ -64,7 +65,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void suppress(const float* heat
         bool keep =
             real(x, y) && ((values[y][x] >= 0 && values[y][x] == largest) || (kept_before && kept_before[pixel(x, y)]));
         if (!kept)
-            values[y][x] = keep ? heat[pixel(x, y)] : 0;
+            values[y][x] = keep && mask[pixel(x, y)] ? heat[pixel(x, y)] : 0;
         else if (real(x, y))
             kept[pixel(x, y)] = keep;
     });

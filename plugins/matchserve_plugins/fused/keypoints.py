@@ -2,7 +2,7 @@
 
 heat                float32 (images, height, width)
 descriptor_map      float16 (images, height / 8, width / 8, 256)
-extent, window, placement   int32, as in the ONNX form
+mask, extent, window, placement   as in the ONNX form
 keypoint_threshold  float32 (images,)
 max_keypoints       int32 (images,)           at most `slots`
 keypoints, scores   float32 (images, slots, 2) and (images, slots), by falling score. An empty slot scores 0
@@ -41,7 +41,7 @@ class Keypoints:
         grid, before = (-(-width // TILE), -(-height // TILE), images), 0
         listing = at["window"], at["keypoint_threshold"], at["candidates"], at["totals"]
         for kept in *(at["kept"] + done * images * height * width for done in range(self.recovery_rounds)), 0:
-            rounds = at["heat"], before, kept, at["extent"]
+            rounds = at["heat"], before, kept, at["extent"], at["mask"]
             suppress.launch(grid, stream, *rounds, *listing, height, width, early=before != 0)
             before = kept
 

@@ -10,6 +10,8 @@ struct Placing {
     int width, height, stride, channels;
     // Set if the view has two colours.
     int* varied;
+    // A byte for each pixel of the view. Null allows keypoints everywhere.
+    const byte* mask;
     int mirrors_x, mirrors_y, swaps_axes, by_area, view_width, view_height;
     // The part of the view that is placed, and the part of that whose keypoints count.
     int left, top, tile_width, tile_height, window[4];
@@ -100,7 +102,8 @@ __device__ unsigned colour_at(const Placing& job, int x, int y) {
 
 // The grid is (across, down, the batch). The canvas is cleared beyond each tile, and where a job is zeros.
 extern "C" __global__ void place(const __grid_constant__ Table<Placing> table, byte* canvas, int height, int width,
-                                 int* extents, int* windows, int* placements, int* limits, float* thresholds) {
+                                 byte* masks, int* extents, int* windows, int* placements, int* limits,
+                                 float* thresholds) {
     __shared__ unsigned corner;
     int row = blockIdx.z;
     const Placing& job = table.jobs[row];
@@ -114,10 +117,13 @@ extern "C" __global__ void place(const __grid_constant__ Table<Placing> table, b
     }
     bool real = x < job.tile_width && y < job.tile_height;
     unsigned colour = real ? colour_at(job, job.left + x, job.top + y) : 0;
-    if (x < width && y < height)
+    if (x < width && y < height) {
+        long long in_view = (long long)(job.top + y) * job.view_width + job.left + x;
+        masks[(row * height + y) * width + x] = real && (!job.mask || job.mask[in_view]);
 #pragma unroll
         for (int channel = 0; channel < CHANNELS; ++channel)
             canvas[((row * height + y) * width + x) * CHANNELS + channel] = colour >> 8 * channel;
+    }
 
     if (threadIdx.x == 0) corner = colour;
     __syncthreads();

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from matchserve_plugins.kernels import BLOCK_THREADS
 from matchserve_plugins.staging.launching import Launcher, blocks, kernel, table
 
-PLACING = struct.Struct("<Q4iQ15if")
+PLACING = struct.Struct("<Q4i2Q15if")
 # The kernel fills these, in this order.
-TILE_INPUTS = ("extent", "window", "placement", "max_keypoints", "keypoint_threshold")
+TILE_INPUTS = ("mask", "extent", "window", "placement", "max_keypoints", "keypoint_threshold")
 # Of a photo that is resized, and of its view. One thread sums all that falls into a pixel.
 LONGEST_SIDE, MOST_PIXELS_IN_ONE = 2**16 - 1, 4096
 
@@ -28,6 +28,8 @@ class Placing(NamedTuple):
     pixels: Pixels
     # The address of an int32 that is set if the view has two colours.
     varied: int
+    # The address of a byte for each pixel of the view, or 0 to allow keypoints everywhere.
+    mask: int
     # The stored axes are mirrored, and then swapped.
     turn: tuple[bool, bool, bool]
     by_area: bool
@@ -45,7 +47,7 @@ def place(
     """`shape` is the canvas's batch, height, width and channels."""
     batch, height, width, channels = shape
     rows = [
-        (*job.pixels, job.varied, *job.turn, job.by_area, *job.view_size, *job.tile, *job.window, *job[-2:])
+        (*job.pixels, job.varied, job.mask, *job.turn, job.by_area, *job.view_size, *job.tile, *job.window, *job[-2:])
         for job in jobs
     ]
     grid = blocks(width, 32), blocks(height, BLOCK_THREADS // 32), batch

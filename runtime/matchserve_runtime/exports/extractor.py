@@ -9,7 +9,7 @@ from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.exports import dense
 from matchserve_runtime.exports.wiring import Wiring
-from matchserve_runtime.features import Features
+from matchserve_runtime.features import Features, inside_mask
 from matchserve_runtime.imaging.views import view_of
 from matchserve_runtime.settings import AREA, Settings
 from matchserve_runtime.store.manifest import TensorSpec
@@ -34,9 +34,6 @@ class ExportedExtractor:
         (self._input,) = inputs
         channels, self._height, self._width = image_axes(self._input, wiring)
         self.takes_colour = channels == 3
-
-    def extract(self, images: Sequence[tuple[Array, Settings]]) -> list[Features]:
-        return [self._extract(image, settings) for image, settings in images]
 
     def model_inputs(self, image: Array, resize_filter: str = AREA) -> Tensors:
         """An image is resized along an axis that the model fixes, and padded along the others."""
@@ -66,7 +63,7 @@ class ExportedExtractor:
             return 0
         return max(SMALLEST_SIDE - length, -length % self._wiring.side_multiple)
 
-    def _extract(self, image: Array, settings: Settings) -> Features:
+    def extract(self, image: Array, settings: Settings, mask: Array | None = None) -> Features:
         size, seen = (image.shape[1], image.shape[0]), self._size_for(image)
         if image.min() == image.max():
             return Features.none(self._descriptor_width, size)
@@ -83,7 +80,9 @@ class ExportedExtractor:
             keypoints = keypoints.reshape(-1, 2)
             scores = outputs.get("scores", np.ones(len(keypoints), np.float32)).ravel()
 
-        (usable,) = np.nonzero((scores > settings.keypoint_threshold) & (keypoints < seen).all(axis=1))
+        in_image = ((keypoints + 0.5) * np.divide(size, seen) - 0.5).astype(np.float32)
+        allowed = (keypoints < seen).all(axis=1) & inside_mask(in_image, mask)
+        (usable,) = np.nonzero((scores > settings.keypoint_threshold) & allowed)
         best = usable[np.argsort(-scores[usable], kind="stable")][: settings.max_keypoints]
         if "reliability_map" in outputs:
             descriptors = dense.sample_bicubic(_last(outputs["descriptor_map"], 3), keypoints[best], heat.shape[::-1])
@@ -94,8 +93,7 @@ class ExportedExtractor:
             descriptors = _last(outputs["descriptor_rows"], 2)[best].T
         else:
             descriptors = _last(outputs["descriptor_columns"], 2)[:, best]
-        in_image = ((keypoints[best] + 0.5) * np.divide(size, seen) - 0.5).astype(np.float32)
-        return Features(in_image, scores[best], descriptors, size)
+        return Features(in_image[best], scores[best], descriptors, size)
 
 
 def _heat(outputs: Tensors) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -37,11 +37,28 @@ class Photo:
     pixel_bytes: int
     # Only an ordinary JPEG has this header, and a device may be able to decode such a file.
     jpeg: JpegHeader | None = None
+    # In the pixels of the view: 1 where a keypoint may lie, and 0 elsewhere.
+    mask: Array | None = None
 
     @classmethod
     def of_pixels(cls, pixels: Array) -> "Photo":
         """A photo that is neither turned nor resized."""
         return cls("image", view_of((pixels.shape[1], pixels.shape[0])), pixels, pixels[0, 0].size)
+
+    def turned(self, turns: int) -> "Photo":
+        """The photo as a detector sees it after so many more quarter turns anticlockwise."""
+        mask = None if self.mask is None else np.ascontiguousarray(np.rot90(self.mask, turns))
+        return replace(self, view=self.view.turned(turns), mask=mask)
+
+    def masked(self, mask: Array) -> "Photo":
+        """The photo with no keypoint wherever `mask`, a 2-D array in the pixels of the file as stored, is zero."""
+        if mask.shape[::-1] != self.view.image_size:
+            found, wanted = ("x".join(map(str, size)) for size in (mask.shape[::-1], self.view.image_size))
+            raise BadInput(
+                f"the mask of {self.label} is {found}, and the image is stored as {wanted}; "
+                "give a mask of that size, before any turn that EXIF asks for"
+            )
+        return replace(self, mask=self.view.render_mask(mask))
 
     def decode(self, colour: bool, *, rendered: bool = True) -> Array:
         """The view's pixels, or unless `rendered` the stored ones. They are RGB if `colour` and the photo has any."""

@@ -49,6 +49,26 @@ class View:
         across, down = np.divide(self.upright_size, self.size)
         return np.asarray(turned[:2] @ [[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
 
+    def turned(self, turns: int) -> "View":
+        """The view after so many more quarter turns anticlockwise."""
+        (mirrors_x, mirrors_y, swaps_axes), size = self.turn, self.size
+        for _ in range(turns % 4):
+            # A quarter turn mirrors the view's x axis, and then swaps its axes.
+            mirrors_x, mirrors_y = mirrors_x ^ (not swaps_axes), mirrors_y ^ swaps_axes
+            swaps_axes, size = not swaps_axes, (size[1], size[0])
+        return View(self.image_size, size, (mirrors_x, mirrors_y, swaps_axes), self.by_area)
+
+    def render_mask(self, stored: Array) -> Array:
+        """1 for each pixel of the view that covers no zero of the stored mask, and 0 for the others."""
+        allowed = np.asarray(stored != 0)
+        size = self.size[::-1] if self.turn[2] else self.size
+        for axis, length in enumerate(size[::-1]):
+            edges = np.arange(length + 1) * allowed.shape[axis]
+            first, last = edges[:-1] // length, (edges[1:] - 1) // length
+            covered = (allowed.take(np.minimum(first + step, last), axis) for step in range(max(last - first) + 1))
+            allowed = functools.reduce(np.logical_and, covered)
+        return View(size, self.size, self.turn).render(allowed.view(np.uint8))
+
     def in_image(self, keypoints: Array) -> Array:
         if not self.is_as_stored:
             # NumPy is several times as fast on two long rows as on many short ones.

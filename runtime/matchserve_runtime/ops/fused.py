@@ -12,7 +12,6 @@ from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.devices import SCRATCH, Lengths, OnDevice, Op, Spec, laid_out
 from matchserve_runtime.devices.gpu import GpuDevice
 from matchserve_runtime.exports.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
-from matchserve_runtime.settings import MAX_KEYPOINTS
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ class KernelOp:
         self.launch(lengths, {name: tensor.address for name, tensor in at.items()} | private)
 
 
-def around_extractor(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
+def around_extractor(device: GpuDevice, plan: Op, weights: Tensors, slots: int) -> list[Op]:
     """SuperPoint: kernels run the large convolutions, the plan the small ones, and kernels choose the keypoints."""
-    stem, keypoints = Stem(weights, device.hold), Keypoints(NMS_RADIUS, NMS_RECOVERY_ROUNDS, MAX_KEYPOINTS)
+    stem, keypoints = Stem(weights, device.hold), Keypoints(NMS_RADIUS, NMS_RECOVERY_ROUNDS, slots)
     stream = device.compute.stream.handle
 
     def shape(lengths: Lengths) -> tuple[int, int, int]:
@@ -41,9 +40,9 @@ def around_extractor(device: GpuDevice, plan: Op, weights: Tensors) -> list[Op]:
 
     def outputs(lengths: Lengths) -> dict[str, Spec]:
         return {
-            "keypoints": Spec((lengths["batch"], MAX_KEYPOINTS, 2), "float32"),
-            "scores": Spec((lengths["batch"], MAX_KEYPOINTS), "float32"),
-            "descriptors": Spec((lengths["batch"], WIDTH, MAX_KEYPOINTS), "float16"),
+            "keypoints": Spec((lengths["batch"], slots, 2), "float32"),
+            "scores": Spec((lengths["batch"], slots), "float32"),
+            "descriptors": Spec((lengths["batch"], WIDTH, slots), "float16"),
         }
 
     before = KernelOp(

@@ -10,7 +10,7 @@ from matchserve_runtime.devices.host import HostMemory, array_of
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View
-from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, image_of, threshold_of, window_of
+from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, Source, image_of, threshold_of, window_of
 from matchserve_runtime.slots import Slot
 
 
@@ -21,20 +21,26 @@ class HostStaging:
     def renders(self, view: View) -> bool:
         return view.is_as_stored
 
-    def load(self, feeder: int, sources: Sequence[tuple[Scanned | Array, View]], channels: int) -> Loaded:
-        arrays = [(np.atleast_3d(pixels), view) for pixels, view in sources if isinstance(pixels, np.ndarray)]
-        return Loaded([Picture(_wrapped(pixels), view, _wrapped(np.zeros(1, np.int32))) for pixels, view in arrays])
+    def load(self, feeder: int, sources: Sequence[Source], channels: int) -> Loaded:
+        pictures = []
+        for pixels, view, mask in sources:
+            assert not isinstance(pixels, Scanned)
+            varied, allowed = _wrapped(np.zeros(1, np.int32)), None if mask is None else _wrapped(mask)
+            pictures.append(Picture(_wrapped(np.atleast_3d(pixels)), view, varied, allowed))
+        return Loaded(pictures)
 
     def decoded(self, verdict: Array) -> bool:
         return False
 
     def place(self, jobs: Sequence[Placing], at: OnDevice) -> None:
-        canvas = array_of(image_of(at))
-        canvas[...] = 0
+        canvas, masks = array_of(image_of(at)), array_of(at["mask"])
+        canvas[...] = masks[...] = 0
         for row, (tile, picture, settings, *_) in enumerate(jobs):
             pixels, x, y = array_of(picture.pixels), tile.x, tile.y
             canvas[row, : y.length, : x.length] = part = pixels[y.start : y.stop, x.start : x.stop]
             array_of(picture.varied)[...] |= (part[0] != pixels[0, 0]).any() or (part != pixels[0, 0]).any()
+            allowed = array_of(picture.mask)[y.start : y.stop, x.start : x.stop] if picture.mask else 1
+            masks[row, : y.length, : x.length] = allowed
             given = {
                 "extent": (x.length, y.length),
                 "window": window_of(tile),

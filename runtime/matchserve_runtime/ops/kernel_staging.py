@@ -13,7 +13,7 @@ from matchserve_runtime.arrays import Array
 from matchserve_runtime.devices import Lane, Memory, OnDevice, Spec, Tensor, laid_out
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View
-from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, image_of, threshold_of, window_of
+from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, Source, image_of, threshold_of, window_of
 from matchserve_runtime.slots import Slot
 
 # A feeder keeps this much between batches: enough for a photo of 24 megapixels in colour.
@@ -45,10 +45,11 @@ class KernelStaging:
         fits = max(*view.image_size, *view.size) <= canvas.LONGEST_SIDE and stored <= canvas.MOST_PIXELS_IN_ONE * seen
         return fits or view.size == view.upright_size
 
-    def load(self, feeder: int, sources: Sequence[tuple[Scanned | Array, View]], channels: int) -> Loaded:
-        lane, scans = self._feeders[feeder], [source.scan for source, _ in sources if isinstance(source, Scanned)]
+    def load(self, feeder: int, sources: Sequence[Source], channels: int) -> Loaded:
+        lane, scans = self._feeders[feeder], [x.scan for x, *_ in sources if isinstance(x, Scanned)]
         decoding = jpeg.Decoding(scans, channels)
-        arrays = {str(index): np.atleast_3d(x) for index, (x, _) in enumerate(sources) if not isinstance(x, Scanned)}
+        arrays = {str(index): np.atleast_3d(x) for index, (x, *_) in enumerate(sources) if not isinstance(x, Scanned)}
+        arrays |= {f"mask{index}": x.mask for index, x in enumerate(sources) if x.mask is not None}
         specs = {"files": Spec((decoding.size,), "uint8"), "varied": Spec((len(sources), 1), "int32")}
         specs |= {name: Spec(array.shape, "uint8") for name, array in arrays.items()}
         offsets, size = laid_out(specs)
@@ -66,7 +67,10 @@ class KernelStaging:
             for name, pixels in zip(names, decoding.enqueue(lane, scratch.address), strict=True):
                 spec = Spec((pixels.height, pixels.stride, pixels.channels), "uint8")
                 at[name] = Tensor(scratch, pixels.address - scratch.address, spec)
-        pictures = [Picture(at[str(index)], view, at["varied"].row(index)) for index, (_, view) in enumerate(sources)]
+        pictures = [
+            Picture(at[str(index)], source.view, at["varied"].row(index), at.get(f"mask{index}"))
+            for index, source in enumerate(sources)
+        ]
         verdicts = Tensor(scratch, decoding.verdict_offset, Spec((len(scans), jpeg.VERDICT_FIELDS), "int32"))
         return Loaded(pictures, verdicts if scans else None)
 
@@ -86,7 +90,13 @@ class KernelStaging:
         for tile, picture, settings, *_ in jobs:
             view, (_, stride, channels) = picture.view, picture.pixels.spec.shape
             pixels = canvas.Pixels(picture.pixels.address, *view.image_size, stride, channels)
-            seen = picture.varied.address, view.turn, view.by_area, view.size
+            seen = (
+                picture.varied.address,
+                picture.mask.address if picture.mask else 0,
+                view.turn,
+                view.by_area,
+                view.size,
+            )
             part = (tile.x.start, tile.y.start, tile.x.length, tile.y.length), window_of(tile)
             rows.append(canvas.Placing(pixels, *seen, *part, settings.max_keypoints, threshold_of(settings)))
         image, inputs = image_of(at), {name: at[name].address for name in canvas.TILE_INPUTS}

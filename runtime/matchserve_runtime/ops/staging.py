@@ -3,6 +3,7 @@
 An extractor has these tensors, of which it may ignore all but the image:
 
     tile or canvas      uint8 (batch, height, width[, channels])   the image at the top left, and zeros beyond
+    mask                uint8 (batch, height, width)   1 where a keypoint may lie, and 0 elsewhere
     extent              int32 (batch, 2)     width and height of the image
     window, placement   int32 (batch, 4)     where a tile lies, as families/superpoint/graph.py describes them
     max_keypoints, keypoint_threshold        int32 and float32 (batch,)
@@ -41,6 +42,16 @@ class Picture:
     # An int32 that placing sets if the view has two colours. A network answers a blank image with points near its
     # edges, which would match any other blank image's.
     varied: Tensor
+    # It has the size of the view. None allows keypoints everywhere.
+    mask: Tensor | None
+
+
+class Source(NamedTuple):
+    """A file for the device to decode, or pixels, and what is still to be done to them."""
+
+    content: Scanned | Array
+    view: View
+    mask: Array | None = None
 
 
 class Loaded(NamedTuple):
@@ -65,7 +76,7 @@ class Staging(Protocol):
     def renders(self, view: View) -> bool:
         """Whether the device turns and resizes so. Otherwise the host does that as it decodes."""
 
-    def load(self, feeder: int, sources: Sequence[tuple[Scanned | Array, View]], channels: int) -> Loaded:
+    def load(self, feeder: int, sources: Sequence[Source], channels: int) -> Loaded:
         """Uploads and decodes on that feeder. The pictures last until its next load, which waits for their readers."""
 
     def decoded(self, verdict: Array) -> bool: ...
@@ -99,6 +110,7 @@ def threshold_of(settings: Settings) -> float:
 def tile_inputs(lengths: Lengths) -> dict[str, Spec]:
     batch = lengths["batch"]
     return {
+        "mask": Spec((batch, lengths["height"], lengths["width"]), "uint8"),
         "extent": Spec((batch, 2), "int32"),
         "window": Spec((batch, 4), "int32"),
         "placement": Spec((batch, 4), "int32"),

@@ -31,7 +31,7 @@ nothing = torch.nn.Identity()
 
 @pytest.fixture(scope="module")
 def sift(greys):
-    return RootSift().extract([(grey[:300, :400], SETTINGS) for grey in greys])
+    return [RootSift().extract(grey[:300, :400], SETTINGS) for grey in greys]
 
 
 def log_assignment(rows0, rows1):
@@ -276,7 +276,7 @@ def test_xfeats_reliability_map_is_used(tmp_path, xfeat, data):
     manifest = build_exports(tmp_path, extractor=file, engine="onnxruntime")
     images = [np.asarray(Image.open(data / f"graffiti/graf{number}.png")) for number in (1, 3)]
     extractor = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector
-    first, second = extractor.extract([(image, manifest.defaults) for image in images])
+    first, second = [extractor.extract(image, manifest.defaults) for image in images]
     similarity = first.descriptors.T @ second.descriptors
     nearest = similarity.argmax(1)
     mutual = similarity.argmax(0)[nearest] == np.arange(len(first))
@@ -366,9 +366,7 @@ def test_an_extractor_of_one_size_gets_resized_images(tmp_path):
     assert "it takes only 320x240, so images are resized" in "".join(lines)
     image = np.zeros((480, 960, 3), np.uint8)
     image[100:106, 600:609, 0] = 255
-    (found,) = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector.extract(
-        [(image, SETTINGS)]
-    )
+    found = open_model(manifest, version_folder(tmp_path, "e", Role.DIRECT)).host_detector.extract(image, SETTINGS)
     assert found.keypoints[0].tolist() == [604, 102.5]
 
 

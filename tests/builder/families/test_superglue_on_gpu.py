@@ -96,11 +96,13 @@ def test_graffiti(client, data):
 
 
 @pytest.fixture(scope="module")
-def bucket_cases(many_features):
+def bucket_cases(greys):
     """Features at the edges of every bucket, each with the unpadded oracle's partners."""
+    features = [authors.superpoint(cv2.resize(grey, (1600, 1080)), BUCKETS[-1], keypoint_threshold=0) for grey in greys]
+    assert [len(side) for side in features] == [BUCKETS[-1]] * 2
     edges = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= BUCKETS[-1]]
-    counts = [(0, 9), (9, 0), (1, 1), (2, 2), *((count, count - 50)[:: (-1) ** count] for count in edges)]
-    pairs = [tuple(map(best, many_features, pair)) for pair in counts]
+    counts = [(0, 9), (9, 0), (1, 1), (2, 2), *((count, min(count - 50, 4000))[:: (-1) ** count] for count in edges)]
+    pairs = [tuple(map(best, features, pair)) for pair in counts]
     with ThreadPoolExecutor(4) as pool:
         return list(zip(pairs, pool.map(lambda pair: authors.superglue(*pair)["matches0"], pairs), strict=True))
 
@@ -128,7 +130,7 @@ def test_every_bucket_alone_and_batched(client, public_client, url, bucket_cases
 def test_every_canvas_gives_the_authors_keypoints(client, greys, size):
     # Stretched to a strip, the photo would keep only a dozen keypoints.
     image = np.hstack(np.vsplit(greys[0], 10)) if size == (7410, 50) else cv2.resize(greys[0], size)
-    limit = (1024, 2048, 4096)[size[0] % 3]
+    limit = (1024, 2048, 8192)[size[0] % 3]
     found, expected = client.extract(image, MODEL, resize=-1, max_keypoints=limit), authors.superpoint(image, limit)
     near = np.linalg.norm(expected.keypoints[:, None] - found.keypoints[None], axis=2) <= 1.5
     alike = expected.descriptors.T @ found.descriptors > 0.98

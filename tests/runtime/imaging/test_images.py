@@ -347,7 +347,7 @@ def test_sift_finds_a_round_spot_at_its_centre(client, resize, sigma):
 def test_sift_refuses_an_image_that_would_exhaust_memory():
     side = int((psutil.virtual_memory().total / 100) ** 0.5)
     with pytest.raises(BadInput, match="smaller resize"):
-        RootSift().extract([(np.broadcast_to(np.uint8(0), (side, side)), PRESETS["sift"].defaults)])
+        RootSift().extract(np.broadcast_to(np.uint8(0), (side, side)), PRESETS["sift"].defaults)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])

@@ -43,7 +43,7 @@ def _graphs(weights: Weights, dtype: str, padded_images: bool) -> Graphs:
 PRESETS = [
     Preset(
         name="lightglue-disk",
-        summary="DISK with LightGlue. It gives many matches on buildings",
+        summary="DISK with LightGlue",
         licence="DISK's and LightGlue's weights are under the Apache-2.0 licence, which allows commercial use.",
         commercial=True,
         detector=WHOLE_IMAGE,

@@ -15,6 +15,7 @@ import onnx
 
 from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.graph import Graph, Value
+from matchserve_builder.graphs.images import Canvas
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.plan import WHOLE_IMAGE_CELL as CELL
 
@@ -31,23 +32,16 @@ INSTANCE_NORM_EPSILON = 1e-5
 def disk_graph(weights: Tensors, precision: str, *, padded: bool) -> onnx.ModelProto:
     """Without `padded`, the canvas must be the frame."""
     graph = Graph("disk")
-    canvas = graph.input("canvas", np.uint8, ["batch", "height", "width", 3])
-    extent = graph.input("extent", np.int32, ["batch", 2])
-    slots = graph.input("slots", np.int32, ["count"])
+    canvas = Canvas(graph)
+    frame_size = (canvas.extent + (CELL - 1)) / CELL * CELL
+    features = _all_but_last_layer(canvas.pixels.cast(precision).transpose(0, 3, 1, 2), weights, frame_size, padded)
 
-    frame_size = (extent + (CELL - 1)) / CELL * CELL
-    features = _all_but_last_layer(canvas.cast(precision).transpose(0, 3, 1, 2), weights, frame_size, padded)
     # The last layer is four fifths of the network's work. Only its heat map is needed at every pixel.
     kernel, bias = (weights[f"unet.path_up.{len(UP_WIDTHS) - 1}.conv.3.{part}"] for part in ("weight", "bias"))
-    heat = _strict_maxima(_heat_map(features, kernel[-1]) + bias[-1], extent)
-    block = NMS_RADIUS + 1
-    heat = heat.append([0, 0, block - 1, block - 1], 0)
-    points, scores = peaks.strongest(heat, peaks.block_maxima(heat, block), block, slots.size(0))
-
-    graph.output("keypoints", points.cast(np.float32), ["batch", "count", 2])
-    graph.output("scores", scores, ["batch", "count"])
+    heat = _strict_maxima(_heat_map(features, kernel[-1]) + bias[-1], canvas.extent) * canvas.mask
+    points, scores = peaks.best_peaks(heat, NMS_RADIUS, canvas.count)
     descriptors = (_convolve_at(features, points, kernel[:-1]) + bias[:-1]).unit(2)
-    graph.output("descriptors", descriptors.transpose(0, 2, 1), ["batch", DESCRIPTOR_WIDTH, "count"])
+    canvas.write(points, scores, descriptors.transpose(0, 2, 1), DESCRIPTOR_WIDTH)
     return graph.model()
 
 

@@ -1,10 +1,11 @@
 """LightGlue (Lindenberger et al., 2023) on padded keypoints, with attention masked so that padding changes nothing.
 
-All nine layers run on every keypoint. Stopping early and pruning would make shapes depend on the data, and a pair's
+All layers run on every keypoint. Stopping early and pruning would make shapes depend on the data, and a pair's
 cost on its neighbours in the batch. Both images pass through each layer together, as neighbours on the batch axis.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,58 +16,87 @@ from matchserve_builder.graphs.graph import Graph, Value
 from matchserve_builder.graphs.matching import NEVER, PaddedPair
 from matchserve_runtime.arrays import Array, Tensors
 
-WIDTH = 256
-HEADS = 4
-HEAD_WIDTH = WIDTH // HEADS
-LAYERS = 9
-ASSIGNMENT = f"log_assignment.{LAYERS - 1}"
 LAYER_NORM_EPSILON = 1e-5
-# Position turns channels 2i and 2i + 1 of a head together. This lists the even ones first, so that a slice parts them.
-CHANNELS_IN_HALVES = np.arange(WIDTH).reshape(HEADS, HEAD_WIDTH // 2, 2).transpose(0, 2, 1).ravel()
+
+
+class Architecture(NamedTuple):
+    width: int
+    heads: int
+    layers: int
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def assignment(self) -> str:
+        """The name of the last layer's head, which is the only one that runs."""
+        return f"log_assignment.{self.layers - 1}"
+
+    @classmethod
+    def of(cls, weights: Tensors) -> "Architecture":
+        width = len(weights["self_attn.0.out_proj.bias"])
+        layers = sum(name.endswith(".Wqkv.bias") for name in weights)
+        return cls(width, width // (2 * len(weights["posenc.Wr.weight"])), layers)
+
+
+# The authors' own, and the only width and number of heads that the fused kernels run.
+STANDARD = Architecture(width=256, heads=4, layers=9)
 
 
 def lightglue_graph(weights: Tensors, precision: str) -> onnx.ModelProto:
-    graph = Graph("lightglue")
+    graph, (width, heads, layers) = Graph("lightglue"), Architecture.of(weights)
     pair, x = _embed(graph, weights, "float32")
     bucket = pair.scores.size(2)
-    x = x.cast(precision).reshape(-1, bucket, WIDTH)
+    x = x.cast(precision).reshape(-1, bucket, width)
 
     def partner(tokens: Value) -> Value:
-        return tokens.reshape(-1, 2, bucket, WIDTH).take(1, [1, 0]).reshape(-1, bucket, WIDTH)
+        return tokens.reshape(-1, 2, bucket, width).take(1, [1, 0]).reshape(-1, bucket, width)
 
+    def split(tokens: Value) -> Value:
+        return tokens.reshape(0, 0, heads, width // heads)
+
+    def attend(queries: Value, keys: Value, values: Value, mask: Value) -> Value:
+        logits = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
+        message = (logits + mask).op("Softmax", axis=3) @ values.transpose(0, 2, 1, 3)
+        return message.transpose(0, 2, 1, 3).reshape(0, 0, width)
+
+    # Position turns channels 2i and 2i + 1 of a head together. The even ones go first, so that a slice parts them.
+    in_halves = np.arange(width).reshape(heads, -1, 2).transpose(0, 2, 1).ravel()
     turn = _rotary_encoding(pair, weights, bucket, precision)
     own_mask, other_mask = pair.attention_masks(precision)
-    for layer in range(LAYERS):
+    for layer in range(layers):
         name = f"self_attn.{layer}"
-        query, key, value = _own_projections(weights, name, CHANNELS_IN_HALVES)
-        message = _attend(turn(_heads(query(x))), turn(_heads(key(x))), _heads(value(x)), own_mask)
+        query, key, value = _self_projections(weights, name, in_halves)
+        message = attend(turn(split(query(x))), turn(split(key(x))), split(value(x)), own_mask)
         x = x + _update(x, message, weights, name)
 
         name = f"cross_attn.{layer}"
         keys, values = (projection(x) for projection in _cross_projections(weights, name))
-        message = _attend(_heads(keys), _heads(partner(keys)), _heads(partner(values)), other_mask)
+        message = attend(split(keys), split(partner(keys)), split(partner(values)), other_mask)
         x = x + _update(x, message, weights, name)
 
-    _assign(pair, x.cast(np.float32).reshape(-1, 2, bucket, WIDTH), weights)
+    _assign(pair, x.cast(np.float32).reshape(-1, 2, bucket, width), weights)
     return graph.model()
 
 
 def fused_lightglue(weights: Tensors) -> Fused:
-    graph = Graph("lightglue_embedding")
+    graph, architecture = Graph("lightglue_embedding"), Architecture.of(weights)
+    width, head_width = architecture.width, architecture.head_width
     pair, tokens = _embed(graph, weights, "float16")
-    graph.output("tokens", tokens, ["batch", 2, "bucket", WIDTH])
+    graph.output("tokens", tokens, ["batch", 2, "bucket", width])
     # A cosine is the sine of a quarter turn more.
-    angles = _angles(pair, np.repeat(weights["posenc.Wr.weight"].T, 2, axis=1)) + np.resize([np.pi / 2, 0], HEAD_WIDTH)
-    graph.output("turns", angles.op("Sin"), ["batch", 2, "bucket", HEAD_WIDTH])
+    angles = _angles(pair, np.repeat(weights["posenc.Wr.weight"].T, 2, axis=1)) + np.resize([np.pi / 2, 0], head_width)
+    graph.output("turns", angles.op("Sin"), ["batch", 2, "bucket", head_width])
 
     names, projections = [], []
-    for layer in range(LAYERS):
+    for layer in range(architecture.layers):
         names += [f"self_attn.{layer}", f"cross_attn.{layer}"]
         key, value = _cross_projections(weights, names[-1])
-        projections.append(attention_inputs(*_own_projections(weights, names[-2], np.arange(WIDTH))))
+        projections.append(attention_inputs(*_self_projections(weights, names[-2], np.arange(width))))
         projections.append(attention_inputs(key, key, value))
-    last = [_final_projection(weights), Affine.linear(weights, f"{ASSIGNMENT}.matchability")]
-    projections.append(Affine.side_by_side(last).widened(3 * WIDTH))
+    last = [_final_projection(weights), Affine.linear(weights, f"{architecture.assignment}.matchability")]
+    projections.append(Affine.side_by_side(last).widened(3 * width))
     hidden, outputs = zip(*(_perceptron(weights, name) for name in names), strict=True)
     norms = np.array([_norm(weights, name) for name in names], np.float32)
     layers = stacked({"projections": projections, "hidden": hidden, "outputs": outputs})
@@ -75,21 +105,26 @@ def fused_lightglue(weights: Tensors) -> Fused:
 
 def _embed(graph: Graph, weights: Tensors, descriptor_type: str) -> tuple[PaddedPair, Value]:
     projection = Affine.linear(weights, "input_proj") if "input_proj.weight" in weights else None
-    pair = PaddedPair(graph, len(projection.matrix) if projection else WIDTH, descriptor_type)
+    pair = PaddedPair(graph, len(projection.matrix) if projection else STANDARD.width, descriptor_type)
     x = pair.descriptors.cast(np.float32).transpose(0, 1, 3, 2)
     return pair, projection(x) if projection else x
 
 
-def _own_projections(weights: Tensors, name: str, channels: Array) -> tuple[Affine, Affine, Affine]:
+def _logit_scale(weights: Tensors) -> float:
+    """Queries and keys each take this, so that their product is divided by the root of a head's width."""
+    return float(Architecture.of(weights).head_width ** -0.25)
+
+
+def _self_projections(weights: Tensors, name: str, channels: Array) -> tuple[Affine, Affine, Affine]:
     # The published projection interleaves query, key and value, channel by channel.
     joined = Affine.linear(weights, f"{name}.Wqkv")
-    query, key = (joined.outputs(3 * channels + part).scaled(HEAD_WIDTH**-0.25) for part in (0, 1))
-    return query, key, joined.outputs(3 * np.arange(WIDTH) + 2)
+    query, key = (joined.outputs(3 * channels + part).scaled(_logit_scale(weights)) for part in (0, 1))
+    return query, key, joined.outputs(3 * np.arange(len(channels)) + 2)
 
 
 def _cross_projections(weights: Tensors, name: str) -> tuple[Affine, Affine]:
     """The first gives both queries and keys."""
-    return Affine.linear(weights, f"{name}.to_qk").scaled(HEAD_WIDTH**-0.25), Affine.linear(weights, f"{name}.to_v")
+    return Affine.linear(weights, f"{name}.to_qk").scaled(_logit_scale(weights)), Affine.linear(weights, f"{name}.to_v")
 
 
 def _perceptron(weights: Tensors, name: str) -> tuple[Affine, Affine]:
@@ -103,7 +138,8 @@ def _norm(weights: Tensors, name: str) -> tuple[Array, Array]:
 
 
 def _final_projection(weights: Tensors) -> Affine:
-    return Affine.linear(weights, f"{ASSIGNMENT}.final_proj").scaled(WIDTH**-0.25)
+    architecture = Architecture.of(weights)
+    return Affine.linear(weights, f"{architecture.assignment}.final_proj").scaled(architecture.width**-0.25)
 
 
 def _angles(pair: PaddedPair, rates: Array) -> Value:
@@ -115,20 +151,10 @@ def _angles(pair: PaddedPair, rates: Array) -> Value:
 
 
 def _rotary_encoding(pair: PaddedPair, weights: Tensors, bucket: Value, precision: str) -> Callable[[Value], Value]:
-    angles = _angles(pair, np.tile(weights["posenc.Wr.weight"].T, 2)).reshape(-1, bucket, 1, HEAD_WIDTH)
-    half = HEAD_WIDTH // 2
+    half = len(weights["posenc.Wr.weight"])
+    angles = _angles(pair, np.tile(weights["posenc.Wr.weight"].T, 2)).reshape(-1, bucket, 1, 2 * half)
     cosines, sines = angles.op("Cos").cast(precision), (angles.op("Sin") * np.repeat([-1, 1], half)).cast(precision)
-    return lambda heads: heads * cosines + heads.slice(3, half, HEAD_WIDTH).concat(3, heads.slice(3, 0, half)) * sines
-
-
-def _heads(tokens: Value) -> Value:
-    return tokens.reshape(0, 0, HEADS, HEAD_WIDTH)
-
-
-def _attend(queries: Value, keys: Value, values: Value, mask: Value) -> Value:
-    logits = queries.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
-    message = (logits + mask).op("Softmax", axis=3) @ values.transpose(0, 2, 1, 3)
-    return message.transpose(0, 2, 1, 3).reshape(0, 0, WIDTH)
+    return lambda heads: heads * cosines + heads.slice(3, half, 2 * half).concat(3, heads.slice(3, 0, half)) * sines
 
 
 def _update(x: Value, message: Value, weights: Tensors, name: str) -> Value:
@@ -142,7 +168,8 @@ def _update(x: Value, message: Value, weights: Tensors, name: str) -> Value:
 def _assign(pair: PaddedPair, x: Value, weights: Tensors) -> None:
     projected = _final_projection(weights)(x)
     similarity = projected.take(1, 0) @ projected.take(1, 1).transpose(0, 2, 1)
-    logits = (x * weights[f"{ASSIGNMENT}.matchability.weight"]).sum(3) + weights[f"{ASSIGNMENT}.matchability.bias"]
+    matchability = f"{Architecture.of(weights).assignment}.matchability"
+    logits = (x * weights[f"{matchability}.weight"]).sum(3) + weights[f"{matchability}.bias"]
     dual_softmax(pair, similarity, logits)
 
 

@@ -5,15 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from matchserve_builder.families.lightglue.graph import HEAD_WIDTH, LAYERS, WIDTH
+from matchserve_builder.families.lightglue.graph import STANDARD, Architecture
 from matchserve_builder.weights import files, hub
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
 
-# What stopping early and pruning need, in either layout, and a factor that the authors' own code no longer reads.
-UNUSED = re.compile(
-    rf"token_confidence\.|confidence_thresholds$|(log_assignment|match_assignment_layers)\.([0-{LAYERS - 2}]\.|\d\.r$)"
-)
 # In order, from a name of the authors' to the one in `transformers`.
 HUB_RENAMES = (
     (r"^(self|cross)_attn\.(\d)\.ffn\.", r"transformer_layers.\2.\1_mlp."),
@@ -36,23 +32,28 @@ def file_names(extractor: str) -> list[str]:
     return [f"{extractor}_lightglue{end}" for end in (".pth", "_v0-1_arxiv.pth", "_v0-1_arxiv-pth")]
 
 
-def read_lightglue(path: Path, descriptor_width: int) -> Tensors:
-    """As published, or as the authors' present code saves it, with the layers under `transformers`."""
+def read_lightglue(path: Path, descriptor_width: int, architecture: Architecture = STANDARD) -> Tensors:
+    """As published, or as the authors' present code saves it, with the layers under `transformers`.
+
+    A checkpoint from glue-factory has them under `matcher`, beside the extractor that it was trained with.
+    """
+    stored = files.read_tensors(path)
+    stored = {name.removeprefix("matcher."): x for name, x in stored.items() if not name.startswith("extractor.")}
     tensors = {
         re.sub(r"^transformers\.(\d+)\.(\w+)", r"\2.\1", name): tensor
-        for name, tensor in _used(files.read_tensors(path)).items()
+        for name, tensor in _used(stored, architecture).items()
     }
-    files.require_exactly(tensors, _shapes(descriptor_width), path, _described(descriptor_width))
+    files.require_exactly(tensors, _shapes(descriptor_width, architecture), path, _described(descriptor_width))
     return tensors
 
 
 def read_snapshot(path: Path, descriptor_width: int) -> tuple[Tensors, Tensors]:
     """The detector's tensors as they are stored, and the matcher's under the authors' names."""
-    hub.require_architecture(path, {"num_attention_heads": WIDTH // HEAD_WIDTH, "hidden_act": "gelu"})
-    detector, stored = hub.split_detector(_used(files.read_tensors(path)))
-    shapes = _shapes(descriptor_width)
+    hub.require_architecture(path, {"num_attention_heads": STANDARD.heads, "hidden_act": "gelu"})
+    detector, stored = hub.split_detector(_used(files.read_tensors(path), STANDARD))
+    shapes = _shapes(descriptor_width, STANDARD)
     expected = {
-        part: (WIDTH, *shape[1:]) if ".Wqkv." in name else shape
+        part: (STANDARD.width, *shape[1:]) if ".Wqkv." in name else shape
         for name, shape in shapes.items()
         for part in _hub_names(name)
     }
@@ -74,26 +75,30 @@ def _described(descriptor_width: int) -> str:
     return f"LightGlue for {descriptor_width}-wide descriptors"
 
 
-def _used(tensors: Tensors) -> Tensors:
-    return {name: tensor for name, tensor in tensors.items() if not UNUSED.match(name)}
+def _used(tensors: Tensors, architecture: Architecture) -> Tensors:
+    """Leaves out what stopping early and pruning need, and a factor that the authors' own code no longer reads."""
+    heads = rf"(log_assignment|match_assignment_layers)\.([0-{architecture.layers - 2}]\.|\d\.r$)"
+    unused = re.compile(rf"token_confidence\.|confidence_thresholds$|{heads}")
+    return {name: tensor for name, tensor in tensors.items() if not unused.match(name)}
 
 
-def _shapes(descriptor_width: int) -> files.Shapes:
+def _shapes(descriptor_width: int, architecture: Architecture) -> files.Shapes:
+    width = architecture.width
     weights: files.Shapes = {
-        f"log_assignment.{LAYERS - 1}.final_proj": (WIDTH, WIDTH),
-        f"log_assignment.{LAYERS - 1}.matchability": (1, WIDTH),
+        f"{architecture.assignment}.final_proj": (width, width),
+        f"{architecture.assignment}.matchability": (1, width),
     }
-    if descriptor_width != WIDTH:
-        weights["input_proj"] = WIDTH, descriptor_width
-    for layer in range(LAYERS):
+    if descriptor_width != width:
+        weights["input_proj"] = width, descriptor_width
+    for layer in range(architecture.layers):
         own, cross = f"self_attn.{layer}", f"cross_attn.{layer}"
-        weights |= {f"{own}.Wqkv": (3 * WIDTH, WIDTH), f"{own}.out_proj": (WIDTH, WIDTH)}
-        weights |= {f"{cross}.{part}": (WIDTH, WIDTH) for part in ("to_qk", "to_v", "to_out")}
+        weights |= {f"{own}.Wqkv": (3 * width, width), f"{own}.out_proj": (width, width)}
+        weights |= {f"{cross}.{part}": (width, width) for part in ("to_qk", "to_v", "to_out")}
         for name in own, cross:
-            weights[f"{name}.ffn.0"] = 2 * WIDTH, 2 * WIDTH
-            weights[f"{name}.ffn.1"] = (2 * WIDTH,)
-            weights[f"{name}.ffn.3"] = WIDTH, 2 * WIDTH
-    shapes: files.Shapes = {"posenc.Wr.weight": (HEAD_WIDTH // 2, 2)}
+            weights[f"{name}.ffn.0"] = 2 * width, 2 * width
+            weights[f"{name}.ffn.1"] = (2 * width,)
+            weights[f"{name}.ffn.3"] = width, 2 * width
+    shapes: files.Shapes = {"posenc.Wr.weight": (architecture.head_width // 2, 2)}
     for name, shape in weights.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return shapes

@@ -6,7 +6,8 @@ The graph sees a tile, which is the whole image unless that is large:
     window     int32 (batch, 4)   left, top, right, bottom of where keypoints may lie, in the tile; multiples of 4
     placement  int32 (batch, 4)   x, y of the tile's corner (multiples of 8), width and height of the whole image
     extent     int32 (batch, 2)   width and height of the part of `tile` that is not padding
-    slots      int32 (count,)     only its even length matters: how many keypoints to return
+    mask       uint8 (batch, height, width)   0 where no keypoint may lie, and 1 elsewhere
+    slots      int32 (count,)     only its length matters: how many keypoints to return
 
 It returns keypoints in the whole image's pixels, by falling score. A slot with no keypoint has a score of 0 or less.
 """
@@ -17,6 +18,7 @@ import onnx
 from matchserve_builder.graphs import peaks
 from matchserve_builder.graphs.fused import Fused
 from matchserve_builder.graphs.graph import Graph, Value
+from matchserve_builder.graphs.images import between, cleared, mask_input, within
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.exports.dense import NMS_RADIUS, NMS_RECOVERY_ROUNDS
 from matchserve_runtime.tiles import BORDER, CELL
@@ -63,11 +65,12 @@ def write_features(
     border: int = BORDER,
 ) -> None:
     graph = heat.graph
-    heat = _suppress_neighbours(heat, _within(heat, extent / CELL * CELL), nms_radius)
+    heat = peaks.suppress_neighbours(heat, within(heat, extent / CELL * CELL), nms_radius, NMS_RECOVERY_ROUNDS, CELL)
+    heat = heat * mask_input(graph).slice(2, 0, heat.size(2)).slice(3, 0, heat.size(3))
     if border > BORDER:
         # `window` leaves out the usual border, but only in whole blocks.
         start, size = placement.slice(1, 0, 2), placement.slice(1, 2, 4) / CELL * CELL
-        heat = heat.where(_between(heat, start * -1 + border, size - start - border), 0)
+        heat = heat.where(between(heat, start * -1 + border, size - start - border), 0)
     points, scores = _best_points(heat, window, count)
     corner, image_size = (placement.slice(1, start, start + 2).unsqueeze(1) for start in (0, 2))
     keypoints = (points + corner).cast(np.float32)
@@ -92,26 +95,6 @@ def fused_superpoint(weights: Tensors) -> Fused:
     return Fused(graph.model(), layers)
 
 
-def _within(image: Value, size: Value) -> Value:
-    """Which pixels of a (batch, channels, height, width) tensor lie inside each entry's (width, height)."""
-    columns, rows = image.positions(3) < size.slice(1, 0, 1), image.positions(2) < size.slice(1, 1, 2)
-    return columns.unsqueeze(1, 2) & rows.unsqueeze(1, 3)
-
-
-def _between(image: Value, low: Value, high: Value) -> Value:
-    """As `_within`, for the pixels from each entry's `low` (x, y) up to its `high`."""
-    columns, rows = (
-        ~(image.positions(3 - axis) < low.slice(1, axis, axis + 1))
-        & (image.positions(3 - axis) < high.slice(1, axis, axis + 1))
-        for axis in (0, 1)
-    )
-    return columns.unsqueeze(1, 2) & rows.unsqueeze(1, 3)
-
-
-def _cleared(x: Value, extent: Value | None, stride: int) -> Value:
-    return x if extent is None else x * _within(x, extent / stride).cast(x.dtype)
-
-
 def _kernel(weights: Tensors, name: str) -> Array:
     # n / 256 is exact in fp16 and n / 255 is not; the first kernel makes up the difference.
     return weights[f"{name}.weight"].astype(np.float64) * (256 / 255 if name == "conv1a" else 1)
@@ -125,16 +108,16 @@ def _convolve(x: Value, weights: Tensors, name: str) -> Value:
 def _stage(x: Value, weights: Tensors, stage: int, extent: Value | None) -> Value:
     """Two convolutions, and pooling after all but the last. It takes and gives a cleared tensor."""
     stride = 2 ** (stage - 1)
-    x = _cleared(_convolve(x, weights, f"conv{stage}a").op("Relu"), extent, stride)
+    x = cleared(_convolve(x, weights, f"conv{stage}a").op("Relu"), extent, stride)
     x = _convolve(x, weights, f"conv{stage}b").op("Relu")
     if stride == CELL:
-        return _cleared(x, extent, stride)
-    return _cleared(x.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2]), extent, 2 * stride)
+        return cleared(x, extent, stride)
+    return cleared(x.op("MaxPool", kernel_shape=[2, 2], strides=[2, 2]), extent, 2 * stride)
 
 
 def stem(tile: Value, weights: Tensors, extent: Value | None) -> Value:
     """The first two stages, from pixels of 0 to 255."""
-    pixels = _cleared(tile.unsqueeze(1) * (1 / 256), extent, 1)
+    pixels = cleared(tile.unsqueeze(1) * (1 / 256), extent, 1)
     return _stage(_stage(pixels, weights, 1, extent), weights, 2, extent)
 
 
@@ -147,23 +130,6 @@ def _maps(x: Value, weights: Tensors, extent: Value | None) -> tuple[Value, Valu
     # Neighbouring scores often differ by less than fp16 resolves, so ranking is done in fp32.
     cells = logits.cast(np.float32).op("Softmax", axis=1).slice(1, 0, CELL * CELL)
     return cells.op("DepthToSpace", blocksize=CELL), descriptor_map
-
-
-def _suppress_neighbours(heat: Value, real: Value, radius: int) -> Value:
-    """Keep local maxima, then those that are maxima once the kept points' surroundings are cleared."""
-
-    def nearby_max(x: Value) -> Value:
-        span = 2 * radius + 1
-        x = x.op("MaxPool", kernel_shape=[1, span], pads=[0, radius] * 2)
-        return x.op("MaxPool", kernel_shape=[span, 1], pads=[radius, 0] * 2)
-
-    heat = heat.where(real, 0)
-    kept = real & heat.equals(nearby_max(heat))
-    for _ in range(NMS_RECOVERY_ROUNDS):
-        free = real & (nearby_max(kept.cast(np.float32)) < 0.5)
-        rest = heat.where(free, 0)
-        kept = kept | (free & rest.equals(nearby_max(rest)))
-    return heat.where(kept, 0)
 
 
 def _best_points(heat: Value, window: Value, count: Value) -> tuple[Value, Value]:
