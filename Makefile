@@ -29,6 +29,7 @@ export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
 endif
 
 .PHONY: dev demo test test-gpu lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs benchmark-scatter
+.PHONY: benchmark-presets
 .NOTPARALLEL:
 
 dev: $(call installed,dev) $(TOOLS)
@@ -49,7 +50,7 @@ lint: $(call installed,dev)
 	$(RUN) -m mypy
 
 # The last two would take hours on a CPU, or cannot run there.
-benchmark: benchmark-superglue benchmark-lightglue $(if $(HAS_GPU),benchmark-pairs benchmark-scatter)
+benchmark: benchmark-superglue benchmark-lightglue benchmark-presets $(if $(HAS_GPU),benchmark-pairs benchmark-scatter)
 
 weights = --weights="$${GIVEN_WEIGHTS:-$$($(RUN) tests/support/authors.py $(1))}"
 
@@ -58,6 +59,9 @@ benchmark-superglue: $(call installed,dev)
 
 benchmark-lightglue: $(call installed,dev)
 	$(RUN) benchmarks/comparison.py --model=lightglue-disk $(call weights,lightglue-disk) $(ARGS)
+
+benchmark-presets: $(call installed,dev)
+	$(RUN) benchmarks/presets.py $(ARGS)
 
 benchmark-pairs: $(call installed,dev)
 	$(RUN) benchmarks/pairs.py $(weights) $(ARGS)

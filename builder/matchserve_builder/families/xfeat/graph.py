@@ -47,8 +47,7 @@ def xfeat_graph(weights: Tensors, precision: str, *, padded: bool) -> onnx.Model
 
 
 def _framed(canvas: Canvas, frame: Value, padded: bool) -> Value:
-    red, green, blue = (canvas.pixels.cast(np.float32).take(3, channel) for channel in range(3))
-    grey = ((red + green + blue) * (1 / (3 * 255))).unsqueeze(1)
+    grey = (canvas.pixels.cast(np.float32).sum(3) * (1 / (3 * 255))).unsqueeze(1)
     room = like = grey.append([0, 0, COARSEST, COARSEST], 0)
     for axis in 2, 3:
         if padded:
