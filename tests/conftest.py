@@ -11,6 +11,7 @@ from matchserve import Client
 from matchserve_bench.perf_analyzer import OLD_WHEEL
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
+from matchserve_runtime.engines import tf32
 from matchserve_server.launch.server import running_server
 from support import authors, scene
 from support.plain import PublicClient
@@ -18,6 +19,8 @@ from support.running import ROOT, installed_apart
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Tests build and run plans in process as the command line does. Those of a user's process start another.
+tf32.claim_process()
 
 # The oracles' attention matrices are large, and glibc would otherwise fault each one in afresh.
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from cases import COUNTS, DRONE, FEATURE_ARRAYS, MAIN, Case
+from matchserve_runtime.engines import tf32
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo, open_photo
 from matchserve_runtime.model import open_model
@@ -21,6 +22,7 @@ BATCH = 32
 class InProcess:
     def __init__(self, part: Part) -> None:
         folder = version_folder(part.repository, part.model, Role.DIRECT)
+        tf32.claim_process()
         self._part, self._pipeline = part, Pipeline(open_model(Manifest.read(folder), folder))
         self._defaults = self._pipeline.model.manifest.defaults
 

@@ -109,6 +109,7 @@ class MatchingBuild(Build[Manifest]):
             arguments=list(self.arguments),
             backend=self.request.backend,
             no_kernels=self.request.no_kernels,
+            tf32_override=self.engine.tf32_override,
         )
         manifest, fused_contents = fusing.with_kernels(manifest, design.fused, self.report)
         manifest = replace(manifest, backend=stock_backend.backend_for_matcher(manifest, self.report))

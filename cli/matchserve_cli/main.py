@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
+from matchserve_runtime.engines import tf32
 from matchserve_runtime.errors import BadInput, Failure, remedies_for
 from matchserve_runtime.store.replacement import recover
 from matchserve_server.launch.search_paths import forestall_empty_entry
@@ -42,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(_with_resize_joined(sys.argv[1:] if arguments is None else arguments))
     unwind_on_signals()
+    tf32.claim_process()
     forestall_empty_entry()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

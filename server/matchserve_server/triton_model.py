@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as backend
 
+from matchserve_runtime.engines import tf32
 from matchserve_runtime.errors import BadImage, BadInput, Failure
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.log import marking_failures
@@ -44,6 +45,7 @@ class TritonPythonModel:
         # The launcher refuses this too, but Triton can be started without it.
         if "pytriton" in Path("/proc/self/exe").resolve().parts:
             require_numpy_1()
+        tf32.claim_process()
         process.keep_freed_memory()
         process.quieten_decoders()
         role = json.loads(arguments["model_config"])["parameters"][ROLE_PARAMETER]["string_value"]

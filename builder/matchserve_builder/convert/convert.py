@@ -137,12 +137,15 @@ class ConvertBuild(Build[Conversion]):
             gpu=self.engine.gpu,
             program=built.program,
             repairs=notes,
-            tolerance=TOLERANCES[target.precision] if request.tolerance is None else request.tolerance,
+            tolerance=TOLERANCES[self.engine.rounds_like(target.precision)]
+            if request.tolerance is None
+            else request.tolerance,
             check=None,
             fingerprint=self.fingerprint(),
             backend=stock_backend.backend_for_program(built.program, request.backend, self.report),
             source=self._source,
             by_channel=True,
+            tf32_override=self.engine.tf32_override,
         )
         runner = ProgramRunner(result, result.program, built.files) if self.engine.runs_here else None
         if runner:

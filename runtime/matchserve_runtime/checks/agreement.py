@@ -122,7 +122,7 @@ def _shared_matches(found: Array, found_confidence: Array, expected: Array, conf
 
 
 def _require(manifest: Manifest, shares: Mapping[str, float]) -> dict[str, float]:
-    required = REQUIRED[manifest.precision]
+    required = REQUIRED["fp16" if manifest.allows_tf32 else manifest.precision]
     for case, share in shares.items():
         if share < required:
             remedy = manifest.rebuild_with(

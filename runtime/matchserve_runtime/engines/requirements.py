@@ -1,12 +1,20 @@
 """Whether this machine can run a stored model."""
 
-from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.engines import tensorrt_library, tf32
 from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability, gpu_name
 from matchserve_runtime.errors import SetupFailure
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredModel
 
 
 def require_engine(built: StoredModel) -> None:
+    """Fail, with the remedy, unless this process can run the model."""
+    if built.engine != ONNX_RUNTIME:
+        tf32.prefer(built.tf32_override)
+        require_machine(built)
+        tf32.require_as_built(built)
+
+
+def require_machine(built: StoredModel) -> None:
     """Fail, with the remedy, unless this machine has what the model was built for."""
     if built.engine == ONNX_RUNTIME:
         return

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import os
 
 from matchserve_runtime.errors import Failure, SetupFailure
 from matchserve_runtime.store.manifest import TENSORRT, TENSORRT_RTX
@@ -22,8 +21,6 @@ def install_command(engine: str) -> str:
 
 class Library:
     def __init__(self, engine: str) -> None:
-        # TensorRT for RTX ignores the builder's TF32 flag, but not this. With TF32, fp32 plans lose 4% of the matches.
-        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         try:
             self.api = api = importlib.import_module(MODULES[engine])
         except (ImportError, OSError) as error:

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from matchserve_runtime.store.manifest import PYTHON_BACKEND, StoredModel, read_json
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, TF32_OFF, StoredModel, read_json
 from matchserve_runtime.store.program import Program
 
 FORMAT_VERSION = 3
@@ -34,6 +34,7 @@ class Conversion(StoredModel):
     source: str | None = None
     # Whether `tolerance` was met by every channel of an output, and not just by the whole of it.
     by_channel: bool = False
+    tf32_override: str | None = TF32_OFF
 
     @property
     def command(self) -> list[str]:

@@ -27,6 +27,8 @@ TENSORRT_RTX = "tensorrt-rtx"
 
 # Triton's backends. The stock one runs a plan with no Python around it.
 PYTHON_BACKEND, STOCK_BACKEND = "python", "tensorrt"
+# The value of NVIDIA_TF32_OVERRIDE that forbids TF32. Plans whose description names no value were built with it.
+TF32_OFF = "0"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,13 @@ class StoredModel:
     engine_version: str | None
     precision: str
     backend: str
+    # The value of NVIDIA_TF32_OVERRIDE that the plans were built with, and load with.
+    tf32_override: str | None
+
+    @property
+    def allows_tf32(self) -> bool:
+        """TensorRT for RTX ignores the builder's flag, and obeys only the variable."""
+        return self.engine == TENSORRT_RTX and self.tf32_override != TF32_OFF
 
     @property
     def command(self) -> list[str]:
@@ -108,7 +117,11 @@ class StoredModel:
 
     @property
     def computed_by(self) -> str:
-        return " ".join(part for part in (self.engine, self.engine_version, self.precision) if part)
+        return " ".join(part for part in (self.engine, self.engine_version, self._arithmetic) if part)
+
+    @property
+    def _arithmetic(self) -> str:
+        return self.precision + "+tf32" * self.allows_tf32
 
 
 @dataclass(frozen=True)
@@ -147,6 +160,7 @@ class Manifest(StoredModel):
     no_kernels: bool = False
     # A digest of Triton's configs, which can go out of date while the results stay the same.
     configs: str = ""
+    tf32_override: str | None = TF32_OFF
 
     @property
     def command(self) -> list[str]:
@@ -172,7 +186,7 @@ class Manifest(StoredModel):
     @property
     def computed_by(self) -> str:
         if self.is_fused:
-            return f"{self.engine} {self.engine_version}+kernels {self.precision}"
+            return f"{self.engine} {self.engine_version}+kernels {self._arithmetic}"
         return super().computed_by
 
     def read_network(self, folder: Path, role: str) -> bytes:
@@ -180,7 +194,11 @@ class Manifest(StoredModel):
         return read_intact(folder / network.file, network.sha256, self.rebuild_command)
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1) + "\n"
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        # The fingerprint is taken of this text, and must stay the same for the same plans.
+        if self.tf32_override == TF32_OFF:
+            del fields["tf32_override"]
+        return json.dumps(fields, indent=1) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matchserve_plugins import PluginError, register, takes_plugins
-from matchserve_runtime.engines import tensorrt_library
+from matchserve_runtime.engines import tensorrt_library, tf32
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.errors import Failure, SetupFailure
 from matchserve_runtime.store.conversion import Conversion
@@ -86,6 +86,7 @@ def main(name: str, *arguments: str) -> None:
     probes: dict[str, Callable[..., str]] = {
         probe.__name__: probe for probe in (triton, onnxruntime, nvrtc, tensorrt, plugins, model)
     }
+    tf32.claim_process()
     try:
         answer = {"ok": True, "detail": probes[name](*arguments), "remedy": None}
     except ModuleNotFoundError as error:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from matchserve_runtime.engines.requirements import require_engine
+from matchserve_runtime.engines.requirements import require_machine
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest, StoredModel, read_intact
@@ -22,7 +22,7 @@ def servable(models: Mapping[str, Path]) -> Mapping[str, StoredModel]:
         if config.is_file() and re.search(rb'^platform: *"tensorrt_plan"', config.read_bytes(), re.MULTILINE):
             _require_stock_plan(description, latest_version(models[name]))
     for description in built.values():
-        require_engine(description)
+        require_machine(description)
     return built
 
 
