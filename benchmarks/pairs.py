@@ -17,6 +17,7 @@ from PIL import Image
 from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
 from matchserve_cli.serving import ROLES_FOR_SETS
+from matchserve_runtime.engines import tf32
 from matchserve_server.launch.server import private_server
 
 SIZE, KEYPOINTS = (640, 480), 1024
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("--format", choices=["npz", "hloc", "colmap"], default="hloc")
     parser.add_argument("--images", type=int, nargs="+", default=[100, 316], help="the photos in each set")
     options = parser.parse_args()
+    tf32.claim_process()
     build(options.model, options.repository, weights=options.weights, report=print)
     print(f"\n{len(os.sched_getaffinity(0))} cores\n\n| Photos | Pairs | Pairs/s | Peak memory |\n|---|---|---|---|")
     with private_server(options.repository, options.model, ROLES_FOR_SETS) as server:

@@ -192,7 +192,7 @@ def swapped(layout, tmp_path_factory):
     only = ["sift_features", "sift_cached", "sift_pad", "sift_unpad", *layout[1]]
     with pytest.MonkeyPatch.context() as patch:
         # The steps around the matcher keep their manifests, which ask for a GPU that they never use.
-        patch.setattr(servable, "require_engine", lambda _: None)
+        patch.setattr(servable, "require_machine", lambda _: None)
         with running_server(folder, only=only) as server, Client(server.url) as connected:
             patch.undo()
             yield connected
