@@ -29,7 +29,7 @@ export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
 endif
 
 .PHONY: dev demo test test-gpu lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs benchmark-scatter
-.PHONY: benchmark-presets
+.PHONY: benchmark-presets benchmark-reconstruction
 .NOTPARALLEL:
 
 dev: $(call installed,dev) $(TOOLS)
@@ -68,6 +68,10 @@ benchmark-pairs: $(call installed,dev)
 
 benchmark-scatter: $(call installed,dev)
 	$(RUN) benchmarks/scatter.py
+
+benchmark-reconstruction: $(call installed,dev)
+	$(RUN) benchmarks/reconstruction.py --data="$${MATCHSERVE_TEST_DATA:-../shared/data}" \
+		--peer-weights="$$($(RUN) tests/support/authors.py lightglue-disk)" $(ARGS)
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
 	$(RUN) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]'

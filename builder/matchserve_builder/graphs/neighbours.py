@@ -37,7 +37,9 @@ def nearest_neighbours(pair: PaddedPair) -> Neighbours:
     best1 = (strip * strips.size(2).cast(np.int32) + row).slice(1, 0, bucket)
     # Only an overflow could choose one of the entries that _factors added.
     last = bucket.cast(np.int32) - 1
-    return Neighbours(best0.cast(np.int32).op("Min", last), best1.op("Min", last), nearest0.op("Neg"), second0.op("Neg"))
+    return Neighbours(
+        best0.cast(np.int32).op("Min", last), best1.op("Min", last), nearest0.op("Neg"), second0.op("Neg")
+    )
 
 
 def _factors(pair: PaddedPair) -> tuple[Value, Value]:
