@@ -18,7 +18,7 @@ from matchserve_runtime.exports import wiring
 from matchserve_runtime.exports.extractor import ExportedExtractor
 from matchserve_runtime.exports.matcher import ExportedMatcher
 from matchserve_runtime.extractors import Extractor
-from matchserve_runtime.extractors.sift import RootSift
+from matchserve_runtime.extractors.sift import DETECTORS as SIFT_DETECTORS
 from matchserve_runtime.ops.functions import Function
 from matchserve_runtime.ops.host_staging import HostStaging
 from matchserve_runtime.ops.staging import Staging, pair_inputs, tile_inputs
@@ -27,7 +27,7 @@ from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredMode
 from matchserve_runtime.store.program import Program
 
 # The detectors that a manifest can name, beside users' own. The last two are networks, as ops/staging.py has them.
-SIFT, SUPERPOINT, WHOLE_IMAGE = "sift", "superpoint", "whole-image"
+SUPERPOINT, WHOLE_IMAGE = "superpoint", "whole-image"
 EXPORTED_DETECTORS = wiring.EXPORTED_DETECTOR, wiring.EXPORTED_COLOUR_DETECTOR
 ROLES = "extractor", "matcher"
 GIVEN = {"extractor": tile_inputs, "matcher": pair_inputs}
@@ -143,9 +143,9 @@ def function_network(manifest: Manifest, read: Reader, role: str, device: Device
 def _host_detector(manifest: Manifest, read: Reader, gpu: int) -> Extractor | None:
     if manifest.detector in EXPORTED_DETECTORS:
         return ExportedExtractor(*_own(manifest, read, "extractor", gpu), manifest.descriptor_width)
-    if manifest.detector not in (None, SIFT, SUPERPOINT, WHOLE_IMAGE):
+    if manifest.detector not in (None, *SIFT_DETECTORS, SUPERPOINT, WHOLE_IMAGE):
         raise Failure(f"{manifest.name} has a detector, {manifest.detector}, from a later matchserve; upgrade it")
-    return RootSift() if manifest.detector == SIFT else None
+    return SIFT_DETECTORS.get(manifest.detector or "")
 
 
 def _own(

@@ -20,7 +20,7 @@ def test_in_an_empty_place_it_builds_sift_and_matches(tmp_path, photos):
     with np.load(tmp_path / "new/matches") as saved:
         assert set(saved) == {"keypoints0", "keypoints1", "matches", "match_confidence"}
         assert saved["matches"].dtype == np.int64
-        assert result.stdout.startswith(f"{(saved['matches'] >= 0).sum()} matches between 2048 and 2048 keypoints")
+        assert result.stdout.startswith(f"{(saved['matches'] >= 0).sum()} matches between 4096 and 4096 keypoints")
     assert Image.open(tmp_path / "new/matches.png").width == 2000
 
     again = matchserve("match", *photos, "--json", cwd=tmp_path)

@@ -62,7 +62,7 @@ def test_the_three_public_models(infer, photos):
 
     features = {}
     for side, photo in enumerate(photos):
-        found = infer("sift_extract", {"image": file_tensor(photo)}, max_keypoints=700, keypoint_threshold=0.04)
+        found = infer("sift_extract", {"image": file_tensor(photo)}, max_keypoints=700, keypoint_threshold=0.01)
         features |= {f"{name}{side}": found(name) for name in ("keypoints", "scores", "descriptors", "image_size")}
     twice = infer("sift_features", {name: array.repeat(2, axis=0) for name, array in features.items()})
     for name in "matches0", "matches1":

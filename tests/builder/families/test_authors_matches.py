@@ -69,7 +69,7 @@ def test_graffiti_sift(client, data):
     matches = client.match(data / "graffiti/graf1.png", data / "graffiti/graf3.png", "sift")
     correct = within_homography(matches, data, pixels=3)
     print(f"graffiti, sift: {correct} of {len(matches)} within 3 px")
-    assert correct >= 300
+    assert correct >= 500
 
 
 @pytest.mark.parametrize("size", [(16, 16), (23, 17), (317, 211), (203, 1101), (1003, 971), (4000, 41)], ids=str)
@@ -105,12 +105,12 @@ def test_two_images_of_different_odd_sizes(client, greys, match_threshold):
 
 @pytest.mark.parametrize("ratio", [0.8, 0.6])
 def test_sift_is_opencv_with_a_ratio_test(client, greys, ratio):
-    points, descriptors = cv2.SIFT_create(nfeatures=2048).detectAndCompute(greys[0], None)
+    points, descriptors = cv2.SIFT_create(contrastThreshold=0.01).detectAndCompute(greys[0], None)
     features = [client.extract(grey, "sift") for grey in greys]
-    strongest = int(np.argmax([point.response for point in points]))
-    root = np.sqrt(descriptors[strongest] / descriptors[strongest].sum())
+    best = int(np.argmax([point.response * point.size**2 for point in points]))
+    root = np.sqrt(descriptors[best] / descriptors[best].sum())
     assert set(map(tuple, (features[0].keypoints + 0.25).tolist())) <= {point.pt for point in points}
-    assert np.abs(features[0].descriptors.T - root).max(axis=1).min() < 1e-6
+    assert np.abs(features[0].descriptors.T[:4] - root).max(axis=1).min() < 1e-6
 
     matches = client.match(*greys, "sift", match_threshold=1 - ratio)
     assert len(matches) > 300

@@ -245,7 +245,7 @@ def fifty_megapixels(client, greys):
 def test_fifty_megapixels(extract_file, fifty_megapixels):
     content, expected = fifty_megapixels
     found = extract_file(content)
-    assert (found.image_size, len(found)) == ((8688, 5792), 2048)
+    assert (found.image_size, len(found)) == ((8688, 5792), 4096)
     np.testing.assert_allclose(found.keypoints, rescaled(expected.keypoints, (1600, 1067), (8688, 5792)), atol=1e-2)
 
 
