@@ -4,6 +4,7 @@ from matchserve.async_client import AsyncClient
 from matchserve.client import Client
 from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, ServerUnavailable
 from matchserve.geometry import Geometry
+from matchserve.model_info import ModelInfo
 from matchserve.plot import plot_matches
 from matchserve.results import Features, Matches, View
 from matchserve.transport.security import Tls
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "Matches",
     "MatchserveError",
+    "ModelInfo",
     "ServerUnavailable",
     "Tls",
     "View",

@@ -53,7 +53,7 @@ def file_of(image: ImageLike, label: str) -> ImageFile | NDArray[np.uint8]:
     return np.frombuffer(encode(image, label), np.uint8)[None]
 
 
-def label_of(image: ImageLike, fallback: str) -> str:
+def label_of(image: object, fallback: str) -> str:
     """What to call an image in a message."""
     return os.fspath(image) if isinstance(image, str | os.PathLike) else fallback
 
@@ -72,6 +72,31 @@ def encode(image: ImageLike, label: str) -> bytes:
         raise BadImage(label, "is empty; give an image file")
     _require_within_limit(len(encoded), label)
     return encoded
+
+
+def mask_file(mask: ImageLike, label: str) -> ImageLike:
+    """Pixels become a PBM file, with a bit for each. Anything else is left as it is."""
+    if not isinstance(mask, Image.Image | SupportsArray):
+        return mask
+    from matchserve_runtime.errors import BadInput
+    from matchserve_runtime.imaging.masks import COLOUR_CHANNELS, allowed_by
+
+    try:
+        is_plain = not isinstance(mask, Image.Image) or mask.mode.startswith(("1", "L", "I", "F"))
+        pixels = as_array(mask.convert("RGBA") if isinstance(mask, Image.Image) and not is_plain else mask)
+    except UNREADABLE as error:
+        raise BadImage(label, f"has pixels that cannot be read ({error}); give a whole image") from error
+    shape, pixels = pixels.shape, pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
+    if pixels.ndim == 3 and pixels.shape[2] not in COLOUR_CHANNELS and len(pixels) in CHANNEL_COUNTS:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.size == 0 or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in COLOUR_CHANNELS)):
+        raise BadImage(label, f"has shape {shape}; give (height, width) pixels")
+    try:
+        allowed = allowed_by(pixels)
+    except BadInput as error:
+        raise BadImage(label, str(error)) from error
+    # In this format a set bit is black.
+    return f"P4 {allowed.shape[1]} {allowed.shape[0]}\n".encode() + np.packbits(~allowed, axis=1).tobytes()
 
 
 def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:

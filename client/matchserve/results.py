@@ -119,6 +119,7 @@ class Matches:
         model, computed_by: The model's name, and its engine and precision, such as "onnxruntime fp32".
         fingerprint: It stands for the build and the code that ran it. Results that share one can be combined.
         pixel_size: The most stored pixels that one of the detector's spans, where that is known.
+        turns: The quarter turns anticlockwise that `rotation="auto"` gave image 1. Keypoints are still as stored.
     """
 
     keypoints0: Floats
@@ -135,6 +136,7 @@ class Matches:
     computed_by: str
     fingerprint: str | None = None
     pixel_size: float | None = None
+    turns: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -168,6 +170,20 @@ class Matches:
         """The confidence of each match, from 0 to 1."""
         return self.matching_scores0[self.matches0 >= 0]
 
+    @property
+    def num_coherent(self) -> int:
+        """About how many matches agree with the matches around them. Between unrelated photos that is next to none."""
+        from matchserve_runtime.coherence import coherence
+
+        return coherence(self.points0, self.points1).matches
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether so few matches are coherent that a turn is worth trying."""
+        from matchserve_runtime.coherence import is_weak
+
+        return is_weak(self.num_coherent, min(len(self.keypoints0), len(self.keypoints1)))
+
     def verify(self, kind: str, *, threshold: float | None = None) -> Geometry:
         """Find the matrix of `kind` "homography" or "fundamental" that most matches fit within `threshold` pixels."""
         # Where the resize is not known, it is taken to be the default.
@@ -191,6 +207,13 @@ class Matches:
             name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()
         }
         return {"format_version": JSON_FORMAT_VERSION, "num_matches": len(self), **fields}
+
+
+def clearly_beats(coherent: int, other: int) -> bool:
+    """Whether a result with so many coherent matches should replace one with the `other` number."""
+    from matchserve_runtime import coherence
+
+    return coherence.clearly_beats(coherent, other)
 
 
 def inliers_of(matches: Matches, geometry: Geometry) -> NDArray[np.bool_]:

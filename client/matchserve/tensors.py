@@ -1,5 +1,6 @@
 """Features, arrays and numbers as callers have them, to a model's tensors, and its answer to matches."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from matchserve.errors import InputError
 from matchserve.images import as_array
 from matchserve.results import Features, Matches, View, frozen
-from matchserve.transport.wire import Tensors
+from matchserve.transport.protocol import Tensors
 
 
 def as_parameters(
@@ -18,6 +19,9 @@ def as_parameters(
     max_keypoints: object = None,
     keypoint_threshold: object = None,
     match_threshold: object = None,
+    rotation: object = None,
+    turns: object = None,
+    ignore_exif: object = None,
 ) -> dict[str, str]:
     """The settings as text. The server reads and checks them, so that plain Triton clients get the same messages."""
     return {name: _text(value) for name, value in locals().items() if value is not None}
@@ -44,9 +48,15 @@ def feature_tensors(features: Features, side: int) -> Tensors:
 
 def origin_of(answer: Tensors, row: int = 0) -> dict[str, Any]:
     """`computed_by` and `fingerprint`. A repository with no output for the second gives it as a line of the first."""
-    computed_by, _, fingerprint = answer["computed_by"][row, 0].decode().partition("\n")
+    computed_by, fingerprint = (answer["computed_by"][row, 0].decode() + "\n").split("\n")[:2]
     fingerprint = answer["fingerprint"][row, 0].decode() if "fingerprint" in answer else fingerprint
     return {"computed_by": computed_by, "fingerprint": fingerprint}
+
+
+def notes_of(answer: Tensors) -> dict[str, Any]:
+    """What the model has no output for. It is a third line of `computed_by`, in JSON."""
+    lines = answer["computed_by"][0, 0].split(b"\n")
+    return dict(json.loads(lines[2])) if len(lines) > 2 else {}
 
 
 def features_from(model: str, answer: Tensors) -> Features:
@@ -62,7 +72,8 @@ def matches_from(model: str, answer: Tensors) -> Matches:
     if "view_size0" in answer:
         sides = [(fields[f"image_size{side}"], _size(answer[f"view_size{side}"])) for side in (0, 1)]
         fields["pixel_size"] = max(_pixel_size(*side) for side in sides)
-    return Matches(**fields, model=model, **origin_of(answer))
+    turns = answer["turns"].item() if "turns" in answer else notes_of(answer).get("turns", 0)
+    return Matches(**fields, turns=turns, model=model, **origin_of(answer))
 
 
 def matches_between(features0: Features, features1: Features, model: str, answer: Tensors, row: int = 0) -> Matches:

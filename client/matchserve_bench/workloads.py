@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from matchserve import Client, Matches
 from matchserve.files import replacing
 from matchserve.images import encode
-from matchserve.transport.wire import Tensors
+from matchserve.transport.protocol import Tensors
 from matchserve_runtime.files import digest
-from matchserve_runtime.settings import EXTRACTION, MATCHING
+from matchserve_runtime.settings import EXTRACTION, MATCHING, NONE
 from matchserve_runtime.store.repository import Role
 
 
@@ -66,7 +66,7 @@ class Workload:
 
 
 def of_images(client: Client, model: str | None, photos: Sequence[Path], settings: Mapping[str, Any]) -> Workload:
-    matches, seconds = _warm(lambda: client.match(photos[0], photos[1], model, **settings))
+    matches, seconds = _warm(lambda: client.match(photos[0], photos[1], model, **{"rotation": NONE, **settings}))
     tensors = {f"image{side}": np.array([encode(path, str(path))], object) for side, path in enumerate(photos)}
     return Workload("images", Role.MATCH.model_name(matches.model), tensors, settings, matches, seconds)
 

@@ -20,6 +20,8 @@ MAX_QUEUE_LENGTH = 256
 
 EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize", "resize_filter")
 MATCHING = ("match_threshold",)
+TURNING_ONE, TURNING_A_PAIR = ("turns", "ignore_exif"), ("rotation",)
+AUTO, NONE = ROTATIONS = "auto", "none"
 AREA, LINEAR = RESIZE_FILTERS = "area", "linear"
 
 
@@ -47,7 +49,31 @@ class Settings:
                 )
             if name not in accepted:
                 raise BadInput(f"unknown request parameter {name!r}; this model takes {', '.join(accepted)}")
-        return _overridden(self, **parameters) if parameters else self
+        own = {name: value for name, value in parameters.items() if name not in TURNING_ONE + TURNING_A_PAIR}
+        return _overridden(self, **own) if own else self
+
+
+@dataclass(frozen=True)
+class Turning:
+    """How a request's photos are turned for the detector. Unlike `Settings`, no model has defaults of its own."""
+
+    rotation: str = NONE
+    turns: int = 0
+    ignore_exif: bool = False
+
+    @classmethod
+    def read(cls, parameters: Mapping[str, object]) -> "Turning":
+        rotation = _word(parameters, "rotation", ROTATIONS, NONE)
+        ignore_exif = _word(parameters, "ignore_exif", ("true", "false"), "false") == "true"
+        if (turns := _number(given := parameters.get("turns", 0))) not in range(4):
+            raise BadInput(f"turns is {given!r}; give the number of quarter turns anticlockwise, from 0 to 3")
+        return cls(rotation, int(turns), ignore_exif)
+
+
+def _word(parameters: Mapping[str, object], name: str, choices: Collection[str], default: str) -> str:
+    if (word := str(parameters.get(name, default)).strip().lower()) not in choices:
+        raise BadInput(f"{name} is {parameters[name]!r}; give {' or '.join(choices)}")
+    return word
 
 
 # A caller sends the same few settings again and again.

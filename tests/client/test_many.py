@@ -16,8 +16,8 @@ import pytest
 from matchserve import AsyncClient, Client, Features, InputError, ServerUnavailable, ordered
 from matchserve.errors import NotCached
 from matchserve.transport.connection import Connection
+from matchserve.transport.protocol import Joined
 from matchserve.transport.retries import Deadline
-from matchserve.transport.wire import Joined
 from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_server.launch.endpoints import free_port
 from matchserve_server.launch.server import running_server

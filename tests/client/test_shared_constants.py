@@ -24,6 +24,7 @@ COPIES = {
     "suffixes": (remote.SUFFIXES, {role: repository.Role(role).model_name("") for role in remote.SUFFIXES}),
     "role parameter": (connection.ROLE_PARAMETER, repository.ROLE_PARAMETER),
     "request mark": (connection.CLIENT_MARK, base.CLIENT_MARK),
+    "describe mark": (connection.DESCRIBE_MARK, base.DESCRIBE_MARK),
     "packed mark": (server_cache.PACKED_MARK, pair_requests.PACKED_MARK),
     "packed header": (server_cache.PACKED_HEADER.format, pair_requests.PACKED_HEADER.format),
     "handoff tensors": ((handoff.INPUT, handoff.OUTPUT), (server_handoff.INPUT, server_handoff.OUTPUT)),

@@ -141,7 +141,7 @@ def handed(url, fields):
 def test_a_caller_without_the_token_learns_only_an_address_and_a_wrong_message_is_refused(url, files):
     with Client(url) as client:
         client.extract(files[0])
-        token, whole = client._remote()._handoff._region._token, ["uint8", [1, files[0].stat().st_size], 0]
+        token, whole = client._transport()._handoff._region._token, ["uint8", [1, files[0].stat().st_size], 0]
         assert "keypoints" in handed(url, {"region": token, "tensors": {"file": whole}, "sent": 0})
         for name in "0" * 32, str(files[0]), "":
             assert list(handed(url, {"region": name, "tensors": {"file": whole}, "sent": 0})) == ["address"]

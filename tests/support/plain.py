@@ -11,8 +11,8 @@ from matchserve import Client
 class PublicClient(Client):
     """It calls NAME, NAME_extract and NAME_features, as if the server had no NAME~direct."""
 
-    def _remote(self):
-        remote = super()._remote()
+    def _transport(self):
+        remote = super()._transport()
         remote._direct_signature = lambda *_: {}
         return remote
 
@@ -20,8 +20,8 @@ class PublicClient(Client):
 class RemoteClient(Client):
     """It sends everything through gRPC, as a client on another machine does."""
 
-    def _remote(self):
-        remote = super()._remote()
+    def _transport(self):
+        remote = super()._transport()
         remote._handoff.close()
         return remote
 

@@ -142,17 +142,18 @@ def _tensors(manifest: Manifest, role: Role) -> tuple[Specs, Specs]:
     features = [*points, descriptors]
     matches = [*both([spec("matches", "int32", "n"), spec("matching_scores", "float32", "n")]), *origin]
     keys, cached_keys = spec("keys", "object", 2), spec("cached_keys", "object", 2)
-    matcher = manifest.networks["matcher"]
+    turns, matcher = spec("turns", "int32", 1), manifest.networks["matcher"]
 
     direct_inputs, direct_outputs = [spec("handoff", "uint8", "n")], [spec("handoff_reply", "uint8", "n"), *matches]
     if manifest.detector:
-        direct_inputs += sided([image, spec("file", "uint8", "n")])
-        direct_outputs += [*sided([*points, view_size]), descriptors, view_to_image]
+        # Only this model takes masks, since perf_analyzer's shared memory refuses one with an optional input.
+        direct_inputs += sided([image, spec("file", "uint8", "n"), spec("mask", "object", 1)])
+        direct_outputs += [*sided([*points, view_size]), descriptors, view_to_image, turns]
     # Whoever chose the stock backend wants features to go through it.
     if manifest.backend != STOCK_BACKEND:
         direct_inputs += both([*points, replace(descriptors, dtype=manifest.descriptor_type)])
     return {
-        Role.MATCH: (both([image]), both(points) + matches),
+        Role.MATCH: (both([image]), [*both(points), *matches, turns]),
         Role.EXTRACT: ([image], [*features, view_size, view_to_image, *origin]),
         Role.FEATURES: (both(features), matches),
         Role.CACHED: ([*both(features), keys], [*matches, cached_keys]),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from matchserve.client import IN_FLIGHT, Client
+from matchserve.client import Client
 from matchserve.errors import BadImage, InputError, require_one_build
+from matchserve.matcher import IN_FLIGHT
 from matchserve.ordered import in_order
 from matchserve.photo_sets.extraction import extract, read_photo, split_settings
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos

@@ -11,7 +11,7 @@ import numpy as np
 from matchserve.errors import InputError, NotCached, UnknownModel, require_one_build
 from matchserve.results import Features, Matches
 from matchserve.tensors import feature_tensors, matches_between, origin_of
-from matchserve.transport.wire import Joined, Tensors
+from matchserve.transport.protocol import Joined, Tensors
 
 # An entry of `keys` that holds features has this mark, the width, the height and the count, then the three arrays.
 PACKED_MARK, PACKED_HEADER = b"MSF1", struct.Struct("<4siiI")

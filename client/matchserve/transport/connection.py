@@ -15,15 +15,17 @@ from matchserve.transport import addresses, security, wire
 from matchserve.transport.addresses import Address
 from matchserve.transport.failures import FailedCall
 from matchserve.transport.forking import GATE
+from matchserve.transport.protocol import Parameters, Tensors
 from matchserve.transport.retries import RECONNECT_SECONDS, Deadline, Retries
 from matchserve.transport.security import Tls
-from matchserve.transport.wire import Tensors
 
 CONNECT_MILLISECONDS = 5000
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
 # A server whose request ids start with this mixes the id into its cache keys.
 CLIENT_MARK = "matchserve:"
+# A request whose id ends in this is answered with a description of the model too.
+DESCRIBE_MARK = ":describe"
 # A server that has vanished is noticed this long after its last sign of life: the wait for a ping, then for its answer.
 KEEPALIVE_MILLISECONDS = 20_000, 10_000
 
@@ -74,8 +76,12 @@ class Connection:
         with GATE:
             self._channel.close()
 
-    def infer(self, model: str, inputs: Tensors, parameters: wire.Parameters, deadline: Deadline) -> Tensors:
+    def infer(self, model: str, inputs: Tensors, parameters: Parameters, deadline: Deadline) -> Tensors:
         request = wire.encode(model, inputs, parameters, self._request_id)
+        return wire.decode(self._call(self._infer, request, deadline, model))
+
+    def infer_described(self, model: str, inputs: Tensors, deadline: Deadline) -> Tensors:
+        request = wire.encode(model, inputs, {}, self._request_id + DESCRIBE_MARK)
         return wire.decode(self._call(self._infer, request, deadline, model))
 
     def ask(self, method: str, deadline: Deadline, about: str = "", **fields: object) -> Any:

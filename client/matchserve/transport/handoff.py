@@ -25,8 +25,8 @@ from numpy.typing import NDArray
 
 from matchserve.images import ImageFile
 from matchserve.transport.connection import Connection
+from matchserve.transport.protocol import Parameters, Tensors
 from matchserve.transport.retries import Deadline
-from matchserve.transport.wire import Parameters, Tensors
 
 INPUT, OUTPUT = "handoff", "handoff_reply"
 IS_POSSIBLE = sys.platform == "linux" and hasattr(os, "memfd_create")

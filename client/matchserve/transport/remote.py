@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from matchserve import images
-from matchserve.errors import BadImage, InputError, UnknownModel, require_one_build
-from matchserve.images import ImageLike
-from matchserve.tensors import origin_of
+from matchserve.errors import InputError, UnknownModel, require_one_build
+from matchserve.images import ImageFile, ImageLike
+from matchserve.streaming.server_cache import NO_KEYPOINTS
+from matchserve.tensors import notes_of, origin_of
 from matchserve.transport.connection import Connection, Signature
 from matchserve.transport.handoff import Handoff, Inputs
+from matchserve.transport.protocol import Parameters, Tensors
 from matchserve.transport.retries import Deadline
-from matchserve.transport.wire import Parameters, Tensors
 
 # A build is spread over several Triton models, which add these to its name.
 SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached", "direct": "~direct"}
@@ -26,7 +28,7 @@ RELOAD = "and restart it, or serve with --reload"
 
 
 class Remote(Connection):
-    """A `model` of None stands for the only one, so the methods that send return its name beside the answer."""
+    """The `Transport` of a `Client`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -39,24 +41,28 @@ class Remote(Connection):
         super().close()
         self._handoff.close()
 
-    def models(self, role: str, deadline: Deadline) -> list[str]:
+    def models(self, deadline: Deadline, role: str = "match") -> list[str]:
         return [name.removesuffix(SUFFIXES[role]) for name in self.models_with_role(role, deadline)]
 
+    def describe(self, model: str | None, deadline: Deadline) -> Mapping[str, Any]:
+        """Every build has NAME_cached, and unlike a config, its answer comes from today's code."""
+        with self._choosing("cached", model, deadline) as model:
+            return notes_of(self.infer_described(model + SUFFIXES["cached"], NO_KEYPOINTS, deadline))
+
     def send_images(
-        self, role: str, model: str | None, given: Mapping[str, ImageLike], settings: Parameters, deadline: Deadline
+        self, model: str | None, given: Mapping[str, ImageLike], settings: Parameters, deadline: Deadline
     ) -> tuple[str, Tensors]:
-        labels = {name: images.label_of(image, name) for name, image in given.items()}
-        files = {name: images.file_of(image, labels[name]) for name, image in given.items()}
-        try:
-            with self._choosing(role, model, deadline) as model:
-                direct = {name.replace("image", "file"): file for name, file in files.items()}
-                if answer := self._send_direct(model, direct, settings, deadline):
-                    return model, answer
-                inputs = {name: np.array([[np.asarray(file).tobytes()]], object) for name, file in files.items()}
-                return model, self.infer(model + SUFFIXES[role], inputs, settings, deadline)
-        except BadImage as error:
-            # The server knows an image only by the name of its tensor.
-            raise BadImage(labels.get(error.image, error.image), error.problem) from error
+        role = "extract" if "image" in given else "match"
+        files = {name: images.file_of(image, name) for name, image in given.items()}
+        with self._choosing(role, model, deadline) as model:
+            direct = {name.replace("image", "file"): file for name, file in files.items()}
+            if answer := self._send_direct(model, direct, settings, deadline):
+                return model, answer
+            if any(name.startswith("mask") for name in given):
+                command = self.describe(model, deadline)["rebuild_command"]
+                raise InputError(f"this build of {model} takes no mask; rebuild it with `{command}`")
+            inputs = {name: _as_string(file) for name, file in files.items()}
+            return model, self.infer(model + SUFFIXES[role], inputs, settings, deadline)
 
     def send_features(
         self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
@@ -82,8 +88,9 @@ class Remote(Connection):
         with self._choosing("cached", model, deadline) as model:
             return model, self.infer(model + SUFFIXES["cached"], inputs, settings, deadline)
 
-    def identify(self, model: str | None, probe: Tensors, deadline: Deadline) -> tuple[str, str]:
-        answers = [self.send_keys(model, probe, {}, deadline) for _ in range(1 if self.is_local else SERVERS_COMPARED)]
+    def identify(self, model: str | None, deadline: Deadline) -> tuple[str, str]:
+        asked = range(1 if self.is_local else SERVERS_COMPARED)
+        answers = [self.send_keys(model, NO_KEYPOINTS, {}, deadline) for _ in asked]
         name, fingerprints = answers[0][0], [origin_of(answer)["fingerprint"] for _, answer in answers]
         require_one_build(name, *fingerprints)
         return name, fingerprints[0]
@@ -108,7 +115,7 @@ class Remote(Connection):
     def _choosing(self, role: str, model: str | None, deadline: Deadline) -> Iterator[str]:
         """Give the name to call. If the server turns out not to have it, the error lists those that it has."""
         if model is None and (model := self._only_model.get(role)) is None:
-            if len(names := self.models(role, deadline)) != 1:
+            if len(names := self.models(deadline, role)) != 1:
                 remedy = "name the model to use" if names else f"add one with `matchserve build` {RELOAD}"
                 raise UnknownModel(f"the server at {self.url} has {', '.join(names) or 'no models'}; {remedy}")
             model = self._only_model[role] = names[0]
@@ -116,7 +123,7 @@ class Remote(Connection):
             yield model
         except UnknownModel as error:
             self._only_model.pop(role, None)
-            served = ", ".join(self.models(role, deadline)) or "none"
+            served = ", ".join(self.models(deadline, role)) or "none"
             raise UnknownModel(
                 f"the server at {self.url} has no model {model!r} (it has {served}); "
                 f"choose one that it has, or add this one with `matchserve build` {RELOAD}"
@@ -133,7 +140,10 @@ class Remote(Connection):
                 return answer
             # A build that matches in fp16 takes its descriptors so. One that overflows is refused as infinite.
             with np.errstate(over="ignore"):
-                tensors = {name: np.asarray(value, taken[name].dtype) for name, value in inputs.items()}
+                tensors = {
+                    name: _as_string(value) if taken[name].dtype.hasobject else np.asarray(value, taken[name].dtype)
+                    for name, value in inputs.items()
+                }
             return self.infer(direct, tensors, settings, deadline)
         except UnknownModel:
             # Another of the servers, or a reloaded one, has another build.
@@ -149,6 +159,10 @@ class Remote(Connection):
                 signature = {}
             self._direct_signatures[direct] = signature, time.monotonic() + KNOWN_SECONDS
         return signature
+
+
+def _as_string(file: NDArray[Any] | ImageFile) -> NDArray[Any]:
+    return np.array([[np.asarray(file).tobytes()]], object)
 
 
 def _misfit(inputs: Inputs, taken: Signature) -> str | None:

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import grpc
+from typing import Any
 
 from matchserve.errors import InputError
 from matchserve.files import PathLike
@@ -31,8 +30,11 @@ class Tls:
     server_name: str | None = None
 
 
-def credentials(tls: Tls) -> grpc.ChannelCredentials:
+def credentials(tls: Tls) -> Any:
+    """gRPC's credentials for a channel."""
     import ssl
+
+    import grpc
 
     if tls.key and not tls.cert:
         raise InputError(f"the TLS key {tls.key} has no certificate; give both")

@@ -1,18 +1,15 @@
 """Arrays to Triton's inference messages and back, in a fraction of the time that tritonclient's wrappers take."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
-Tensors = dict[str, NDArray[Any]]
-Parameters = Mapping[str, str]
+from matchserve.transport.protocol import Joined, Parameters, Tensors
 
 # Each string of a BYTES tensor follows its length.
 LENGTH = struct.Struct("<I")
@@ -20,13 +17,6 @@ LENGTH = struct.Struct("<I")
 RAW_INPUT_TAG = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
 
 triton_type, numpy_type = cache(np_to_triton_dtype), cache(triton_to_np_dtype)
-
-
-@dataclass(frozen=True)
-class Joined:
-    """A long string of a BYTES tensor, in the pieces that it is made of. This saves a copy."""
-
-    parts: Sequence[bytes | memoryview]
 
 
 def encode(model: str, inputs: Tensors, parameters: Parameters, request_id: str = "") -> bytes:

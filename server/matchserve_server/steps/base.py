@@ -1,5 +1,6 @@
 """What every step shares. It prepares each request alone, refusing bad input, then runs the good ones together."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.checks import agreement
+from matchserve_runtime.description import describe
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.model import open_model
 from matchserve_runtime.pipeline import Pipeline
@@ -22,6 +24,8 @@ Answer = Tensors | Exception
 
 # matchserve.Client's request ids start with this. The id reaches every step, and needs no place in a stored config.
 CLIENT_MARK = "matchserve:"
+# One that also ends in this asks for a description of the model.
+DESCRIBE_MARK = ":describe"
 
 
 @dataclass(frozen=True)
@@ -101,11 +105,18 @@ class MatchingStep(Step[Job]):
         self.timers = pipeline.timers
         return pipeline
 
-    def origin(self, request: Request, rows: int = 1) -> Tensors:
-        """The outputs that say what computed an answer."""
+    def origin(self, request: Request, rows: int = 1, **notes: object) -> Tensors:
+        """The outputs that say what computed an answer.
+
+        A stored repository cannot gain an output. So matchserve.Client gets the fingerprint, and any `notes`, as
+        further lines of `computed_by`.
+        """
         computed_by, fingerprint = self._origin
-        if request.id.startswith(CLIENT_MARK) and "fingerprint" not in request.outputs:
-            # A repository built before there was such an output cannot gain one.
-            computed_by += b"\n" + fingerprint
+        if request.id.startswith(CLIENT_MARK):
+            notes |= describe(self.manifest) if request.id.endswith(DESCRIBE_MARK) else {}
+            if notes:
+                computed_by = b"\n".join([computed_by, fingerprint, json.dumps(notes).encode()])
+            elif "fingerprint" not in request.outputs:
+                computed_by += b"\n" + fingerprint
         texts = {"computed_by": computed_by, "fingerprint": fingerprint}
         return {name: np.array([[text]] * rows, object) for name, text in texts.items()}

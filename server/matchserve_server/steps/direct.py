@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.arrays import Array
+from matchserve_runtime.calls import Call, image_call, run_calls
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.features import Features, converted
-from matchserve_runtime.imaging.photos import Photo, open_photo
-from matchserve_runtime.imaging.views import View
+from matchserve_runtime.features import converted
 from matchserve_runtime.model import ROLES
-from matchserve_runtime.pipeline import Matched
-from matchserve_runtime.settings import EXTRACTION, MATCHING, Settings
+from matchserve_runtime.settings import MATCHING
 from matchserve_server.steps import handoff
 from matchserve_server.steps.base import Answer, MatchingStep, Request
-from matchserve_server.steps.from_features import matches_of
 from matchserve_server.steps.pair_requests import FEATURE_TENSORS, from_tensors
 
 QUEUE, TRANSPORT = "queue", "transport"
@@ -25,9 +22,8 @@ FEATURE_INPUTS = {f"{name}{side}" for name in FEATURE_TENSORS for side in (0, 1)
 @dataclass(frozen=True)
 class _Job:
     request: Request
-    # It has one photo to extract, or two sides to match. With none, its answer is the address of the handoff's socket.
-    sides: Sequence[Photo | Features]
-    settings: Settings
+    # Without one, its answer is the address of the handoff's socket.
+    call: Call | None
     by_handoff: bool
 
 
@@ -45,7 +41,7 @@ class DirectStep(MatchingStep[_Job]):
             if handoff.INPUT not in request.tensors:
                 return self._job(request, by_handoff=False)
             if (shared := self._regions.read(request.tensors[handoff.INPUT])) is None:
-                return _Job(request, [], self.manifest.defaults, by_handoff=True)
+                return _Job(request, None, by_handoff=True)
             tensors, waited_seconds = shared
             self._pipeline.timers.seconds[QUEUE] += waited_seconds
             return self._job(replace(request, tensors=tensors), by_handoff=True)
@@ -60,43 +56,29 @@ class DirectStep(MatchingStep[_Job]):
                 )
         if tensors.keys() == FEATURE_INPUTS:
             settings = defaults.overridden(request.parameters, MATCHING)
-            return _Job(request, [from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings, by_handoff)
-        files = {name.replace("file", "image"): tensor for name, tensor in sorted(tensors.items())}
-        if list(files) not in (["image"], ["image0", "image1"]) or not self.manifest.detector:
-            raise BadInput(
-                f"this request has {', '.join(tensors) or 'no inputs'}; give one image or file to extract, "
-                "two to match, or all the features of two"
-            )
-        settings = defaults.overridden(request.parameters, EXTRACTION + MATCHING * (len(files) - 1))
-        photos = [open_photo(_content(x), settings, name) for name, x in files.items()]
-        return _Job(request, photos, settings, by_handoff)
+            call = Call([from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings)
+        else:
+            files = {name.replace("file", "image"): _content(tensor) for name, tensor in sorted(tensors.items())}
+            call = image_call(self.manifest, files, request.parameters)
+        return _Job(request, call, by_handoff)
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
-        # Both are queued before either is waited for.
-        photos = [(x.sides[0], x.settings) for x in jobs if len(x.sides) == 1 and isinstance(x.sides[0], Photo)]
-        extracting = self._pipeline.extract(photos)
-        matching = self._pipeline.match([(x.sides[0], x.sides[1], x.settings) for x in jobs if len(x.sides) == 2])
-        results = {1: iter(extracting.result()), 2: iter(matching.result())}
+        results = iter(run_calls(self._pipeline, [job.call for job in jobs if job.call]))
         with self._pipeline.timers.timing(TRANSPORT):
-            return [self._answer(job, next(results[len(job.sides)]) if job.sides else None) for job in jobs]
+            return [self._answer(job, next(results) if job.call else None) for job in jobs]
 
-    def _answer(self, job: _Job, result: Features | tuple[Matched, Matched] | Exception | None) -> Answer:
-        if isinstance(result, Exception):
-            return result
-        if result is None:
+    def _answer(self, job: _Job, answer: Answer | None) -> Answer:
+        if isinstance(answer, Exception):
+            return answer
+        if answer is None:
             return handoff.reply({}, address=self._regions.address)
-        views = [side.view for side in job.sides if isinstance(side, Photo)]
-        if isinstance(result, Features):
-            # The config promises float32, and a handoff says what it holds.
-            descriptors = result.descriptors if job.by_handoff else converted(result.descriptors, np.float32)
-            answer = _in_image(views[0], result, "") | {"descriptors": descriptors[None]}
-            answer["view_to_image"] = views[0].to_image[None]
-        else:
-            answer = matches_of(result)
-            for index, (view, side) in enumerate(zip(views, result, strict=False)):
-                answer |= _in_image(view, side, str(index))
-        answer |= self.origin(job.request)
-        return handoff.reply(answer) if job.by_handoff else answer
+        if job.by_handoff:
+            return handoff.reply(answer | self.origin(job.request))
+        if "descriptors" in answer:
+            # The config promises float32, whereas a handoff says what it holds.
+            answer["descriptors"] = converted(answer["descriptors"][0], np.float32)[None]
+        is_unsent = "turns" in answer and answer["turns"].any() and "turns" not in job.request.outputs
+        return answer | self.origin(job.request, 1, **({"turns": answer["turns"].item()} if is_unsent else {}))
 
 
 class ExtractStep(DirectStep):
@@ -106,14 +88,6 @@ class ExtractStep(DirectStep):
 
 
 def _content(tensor: Array) -> bytes | memoryview:
-    content: bytes | memoryview = tensor.item() if tensor.dtype.hasobject else tensor.reshape(-1).view(np.uint8).data
-    return content
-
-
-def _in_image(view: View, found: Features | Matched, suffix: str) -> Tensors:
-    return {
-        f"keypoints{suffix}": view.in_image(found.keypoints)[None],
-        f"scores{suffix}": found.scores[None],
-        f"image_size{suffix}": np.array([view.image_size], np.int32),
-        f"view_size{suffix}": np.array([view.size], np.int32),
-    }
+    if tensor.dtype.hasobject:
+        return bytes(tensor.item())
+    return tensor.reshape(-1).view(np.uint8).data

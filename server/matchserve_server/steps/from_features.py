@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.calls import matches_of
 from matchserve_runtime.devices.host import HostDevice
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
@@ -106,15 +107,6 @@ class UnpadStep(MatchingStep[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
         return unpad(request.tensors, counts) | self.origin(request, len(counts))
-
-
-def matches_of(pair: tuple[Matched, Matched]) -> Tensors:
-    """The outputs for a batch of one pair."""
-    return {
-        f"{name}{index}": array[None]
-        for index, side in enumerate(pair)
-        for name, array in (("matches", side.matches), ("matching_scores", side.matching_scores))
-    }
 
 
 def _matched(pipeline: Pipeline, jobs: Sequence[_Job]) -> list[list[tuple[Matched, Matched]] | Exception]:

@@ -1,0 +1,99 @@
+"""Finds the quarter turn of a pair's second photo under which a learned model matches it.
+
+    upright -> weak? -> all four turns, small -> a turn leads? -> that turn in full -> it clearly beats upright?
+
+At each "no", the upright result stands.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from matchserve_runtime.coherence import SAMPLE, Coherence, clearly_beats, coherence, is_weak
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.features import Features
+from matchserve_runtime.imaging.photos import Photo
+from matchserve_runtime.imaging.views import Size, View, view_of
+from matchserve_runtime.model import takes_colour
+from matchserve_runtime.pipeline import Matched, Pipeline, succeeded
+from matchserve_runtime.settings import Settings
+
+# Turns are tried on views of at most this long side, with at most this many keypoints.
+TRIAL_SIDE, TRIAL_KEYPOINTS = 512, 512
+# A turn with fewer coherent matches in its trial is not worth a full run.
+FEWEST_IN_TRIAL = 6
+# Every pair is judged, and a sample of this size settles it for a good one in a fraction of a millisecond.
+QUICK_SAMPLE = 96
+
+
+class Attempt(NamedTuple):
+    """`second` is as the detector saw it, after `turns` quarter turns anticlockwise."""
+
+    first: Photo
+    second: Photo
+    settings: Settings
+    matched: tuple[Matched, Matched]
+    turns: int = 0
+
+
+def best_turn(pipeline: Pipeline, upright: Attempt) -> Attempt:
+    """The attempt at a turn that clearly wins, or else `upright` itself."""
+    if _is_good(upright.matched, QUICK_SAMPLE) or _is_good(upright.matched, SAMPLE):
+        return upright
+    try:
+        if not (turns := _leading_turn(pipeline, upright)):
+            return upright
+        second = turned(upright.second, turns, upright.settings)
+        matched = succeeded(pipeline.match([(upright.first, second, upright.settings)]).result()[0])
+    except BadInput:
+        # A user's own model may refuse the other sizes.
+        return upright
+    wins = clearly_beats(_coherence(matched).matches, _coherence(upright.matched).matches)
+    return upright._replace(second=second, matched=matched, turns=turns) if wins else upright
+
+
+def turned(photo: Photo, turns: int, settings: Settings) -> Photo:
+    """As with EXIF's turn, a resize to a width and a height applies to the turned picture."""
+    size, photo = photo.view.size, photo.turned(turns)
+    return _resized(photo, size, settings) if len(settings.resize) == 2 and size != photo.view.size else photo
+
+
+def _is_good(matched: tuple[Matched, Matched], sample: int) -> bool:
+    """A model that matches in spite of a turn does better still without it, so such matches do not count."""
+    found = _coherence(matched, sample)
+    return not is_weak(found.matches - found.turned, min(len(side.keypoints) for side in matched))
+
+
+def _coherence(matched: tuple[Matched, Matched], sample: int = SAMPLE) -> Coherence:
+    first, second = matched
+    has_partner = first.matches >= 0
+    return coherence(first.keypoints[has_partner], second.keypoints[first.matches[has_partner]], sample)
+
+
+def _leading_turn(pipeline: Pipeline, upright: Attempt) -> int:
+    """Upright takes part, so that like is compared with like, and it wins a tie."""
+    if not all(len(side.keypoints) for side in upright.matched):
+        return 0
+    settings = replace(upright.settings, max_keypoints=min(upright.settings.max_keypoints, TRIAL_KEYPOINTS))
+    first, second = (_for_trial(pipeline, photo, settings) for photo in (upright.first, upright.second))
+    photos = [first, *(second.turned(turns) for turns in range(4))]
+    features: Sequence[Features] = list(map(succeeded, pipeline.extract([(x, settings) for x in photos]).result()))
+    results = pipeline.match([(features[0], other, settings) for other in features[1:]]).result()
+    counts = [_coherence(succeeded(result)).matches for result in results]
+    return counts.index(max(counts)) if max(counts) >= FEWEST_IN_TRIAL else 0
+
+
+def _for_trial(pipeline: Pipeline, photo: Photo, settings: Settings) -> Photo:
+    """A small view, in the photo's own proportions."""
+    size = view_of(photo.view.upright_size, resize=(min(max(photo.view.size), TRIAL_SIDE),)).size
+    small = _resized(photo, size, replace(settings, resize_filter="area"))
+    if not pipeline.model.on_cpu:
+        return small
+    # A GPU decodes the file for each turn sooner than the host would once.
+    return replace(Photo.of_pixels(small.decode(takes_colour(pipeline.model.manifest))), mask=small.mask)
+
+
+def _resized(photo: Photo, size: Size, settings: Settings) -> Photo:
+    by_area = view_of(photo.view.upright_size, 1, size, settings.resize_filter).by_area
+    mask = None if photo.mask is None else View(photo.view.size, size).render_mask(photo.mask)
+    return replace(photo, view=replace(photo.view, size=size, by_area=by_area), mask=mask)
