@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from matchserve_runtime.model import SIFT, SUPERPOINT, WHOLE_IMAGE
+from matchserve_runtime.model import SUPERPOINT, WHOLE_IMAGE
 from matchserve_runtime.store.manifest import Manifest
+
+SIFT = "sift"
 
 
 def describe(manifest: Manifest) -> dict[str, Any]:
