@@ -32,6 +32,8 @@ class Session:
         options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
         # Several Triton models share the cores and the memory, so an idle one must hold on to neither.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # This bridges the gap between two nodes. By default a thread spins for milliseconds on a core that others need.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "100")
         self._run_options = onnxruntime.RunOptions()
         self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.enable_mem_pattern = False
