@@ -9,6 +9,8 @@ ENGINE = auto
 A =
 B =
 WEIGHTS ?=
+# How many processes run tests, each a module at a time. With 0, pytest runs them itself.
+JOBS = $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 
 RUN = $(if $(VENV),$(VENV)/bin/)python
 installed = $(if $(VENV),$(VENV)/installed-$(1))
@@ -28,8 +30,8 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
 endif
 
-.PHONY: dev demo test test-gpu lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs benchmark-scatter
-.PHONY: benchmark-presets benchmark-reconstruction
+.PHONY: dev demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
+.PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction
 .NOTPARALLEL:
 
 dev: $(call installed,dev) $(TOOLS)
@@ -38,10 +40,13 @@ demo: $(call installed,$(EXTRA))
 	@$(RUN) scripts/demo.py --a="$$GIVEN_A" --b="$$GIVEN_B" --weights="$$GIVEN_WEIGHTS" --engine=$(ENGINE)
 
 test: dev
-	$(RUN) -m pytest $(ARGS)
+	$(RUN) -m pytest -n $(JOBS) $(ARGS)
 
 test-gpu: $(call installed,dev)
-	$(RUN) -m pytest -m gpu -rP $(ARGS)
+	$(RUN) -m pytest -n $(JOBS) -m 'gpu and not alone' -raP $(ARGS)
+
+test-soak: $(call installed,dev)
+	$(RUN) -m pytest -m alone -s $(ARGS)
 
 lint: $(call installed,dev)
 	$(RUN) -m ruff check .

@@ -1,4 +1,6 @@
+import contextlib
 import ctypes
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -9,11 +11,11 @@ from hypothesis import settings
 
 from matchserve import Client
 from matchserve_bench.perf_analyzer import OLD_WHEEL
-from matchserve_builder.build import build
 from matchserve_builder.reference import sample_photos
 from matchserve_runtime.engines import tf32
 from matchserve_server.launch.server import running_server
 from support import authors, scene
+from support.builds import Builds
 from support.plain import PublicClient
 from support.running import ROOT, installed_apart
 
@@ -28,6 +30,32 @@ ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
+# The idle threads of PyTorch and OpenBLAS would otherwise spin on cores that other tests need.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
+
+# These start first, so that no process is left running one while the others have finished.
+SLOWEST = [
+    "test_superglue_on_gpu.py",
+    "test_disk_on_gpu.py",
+    "test_sanitizer.py",
+    "test_authors_exports.py",
+    "test_installation.py",
+    "test_aliked_and_xfeat.py",
+    "test_build.py",
+    "test_authors_matches.py",
+    "test_padding.py",
+    "test_serve.py",
+]
+
+
+def pytest_configure(config):
+    # pytest-xdist would start with the modules that have the most tests.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: SLOWEST.index(item.path.name) if item.path.name in SLOWEST else len(SLOWEST))
+
 
 @pytest.fixture(scope="session")
 def weights():
@@ -37,10 +65,11 @@ def weights():
 @pytest.fixture(scope="session")
 def data():
     """Image pairs with ground truth and the authors' results, which may not be passed on."""
-    folder = Path(os.environ.get("MATCHSERVE_TEST_DATA") or ROOT.parent / "shared" / "data")
-    if not (folder / "settings.json").is_file():
-        give_up = pytest.fail if os.environ.get("MATCHSERVE_TEST_DATA_REQUIRED") else pytest.skip
-        give_up(f"the reference pairs are not in {folder}; set MATCHSERVE_TEST_DATA")
+    named = os.environ.get("MATCHSERVE_TEST_DATA")
+    folder = Path(named or ROOT.parent / "shared" / "data")
+    if not named and not folder.exists():
+        pytest.skip(f"the reference pairs are not in {folder}; set MATCHSERVE_TEST_DATA")
+    assert (folder / "settings.json").is_file(), f"{folder} does not hold the reference pairs"
     return folder
 
 
@@ -67,34 +96,43 @@ def many_features(greys):
 
 
 @pytest.fixture(scope="session")
-def repository(tmp_path_factory, weights):
-    """Every preset, on ONNX Runtime. Tests leave it unchanged."""
-    folder = tmp_path_factory.mktemp("models") / "a (user's) repository; é"
-    build("sift", folder, engine="onnxruntime")
-    for preset in "superglue-outdoor", "superglue-indoor":
-        build(preset, folder, weights=weights, engine="onnxruntime")
-    return folder
+def builds(tmp_path_factory, pytestconfig):
+    own = tmp_path_factory.getbasetemp()
+    # Each of pytest-xdist's processes has a folder within that of the run.
+    return Builds((own.parent if hasattr(pytestconfig, "workerinput") else own) / "builds")
 
 
 @pytest.fixture(scope="session")
-def disk_repository(tmp_path_factory):
+def repository(tmp_path_factory, builds):
+    """sift and both SuperGlues, on ONNX Runtime. Tests leave it unchanged."""
+    folder = tmp_path_factory.mktemp("models") / "a (user's) repository; é"
+    return builds.gather(folder, "sift", "superglue-outdoor", "superglue-indoor")
+
+
+@pytest.fixture(scope="session")
+def disk_repository(builds):
     """lightglue-disk, on ONNX Runtime. Tests leave it unchanged."""
-    folder = tmp_path_factory.mktemp("disk")
-    build("lightglue-disk", folder, weights=authors.disk_weights(), engine="onnxruntime")
-    return folder
+    return builds.of("lightglue-disk").repository
 
 
 @pytest.fixture
-def sift_repository(tmp_path, repository):
+def sift_repository(tmp_path, builds):
     """One that a test may change."""
-    ignored = shutil.ignore_patterns("superglue*", "__pycache__")
-    return shutil.copytree(repository, tmp_path / "model_repository", ignore=ignored)
+    ignored = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(builds.of("sift").repository, tmp_path / "model_repository", ignore=ignored)
 
 
 @pytest.fixture(scope="session")
 def url(repository):
     with running_server(repository, shared_memory=True) as server:
         yield server.url
+
+
+@pytest.fixture(scope="session")
+def url_of(builds):
+    """Gives the address of a server of one preset alone, which starts when it is first asked for."""
+    with contextlib.ExitStack() as servers:
+        yield functools.cache(lambda preset: servers.enter_context(running_server(builds.of(preset).repository)).url)
 
 
 @pytest.fixture(scope="module")

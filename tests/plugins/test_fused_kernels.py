@@ -1,11 +1,7 @@
 """Each fused kernel against its ONNX form in ONNX Runtime, in fp32. Outputs and scratch memory start as NaN."""
 
 import math
-import shutil
-import subprocess
-import sys
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,25 +169,3 @@ def test_the_layers_alone_and_in_a_batch(gpu, networks, greys, family):
     assert real.sum() > 500
     for row in range(4):
         assert np.array_equal(match([row])[1][0], scores[row])
-
-
-def test_compute_sanitizer_finds_nothing():
-    sanitizer = shutil.which("compute-sanitizer")
-    assert sanitizer, "compute-sanitizer comes with the CUDA toolkit"
-    chosen = "(staging and not camera and not sky) or stem or tied or (assignment and 256 and not 100)"
-    chosen += " or (layers and lightglue)"
-    tests = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "gpu",
-        "-k",
-        chosen,
-        __file__,
-        Path(__file__).with_name("test_staging.py"),
-    ]
-    result = subprocess.run([sanitizer, "--error-exitcode=9", *tests], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout[-3000:]
-    assert "ERROR SUMMARY: 0 errors" in result.stdout

@@ -2,23 +2,21 @@
 
 import dataclasses
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cv2
 import numpy as np
 import pytest
 
-from matchserve_builder.build import build
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.model import open_model
 from matchserve_runtime.pipeline import Pipeline, succeeded
+from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import Role, version_folder
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.server import running_server
-from support import authors
 from support.counting import metrics_of
-from support.running import all_at_once, matchserve
+from support.running import all_at_once
 
 pytestmark = pytest.mark.gpu
 
@@ -27,18 +25,8 @@ METRICS_PORT = free_port()
 
 
 @pytest.fixture(scope="module")
-def folders(weights):
-    return dict(zip(MODELS, (weights, authors.disk_weights()), strict=True))
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory, folders):
-    repository = tmp_path_factory.mktemp("camera")
-    with ThreadPoolExecutor() as pool:
-        for result in pool.map(
-            lambda x: matchserve("build", x, "--weights", folders[x], "--repository", repository), MODELS
-        ):
-            assert result.returncode == 0, result.stderr
+def url(tmp_path_factory, builds):
+    repository = builds.gather(tmp_path_factory.mktemp("camera"), *MODELS, engine="auto")
     with running_server(repository, Endpoints(LOOPBACK, free_port(), None, METRICS_PORT), only=MODELS) as server:
         yield server.url
 
@@ -62,11 +50,11 @@ def test_every_camera_file_takes_the_gpus_decoder(client, data, model):
     assert min(map(len, found)) > 200
 
 
-def test_the_drone_pair_keeps_the_cpus_verified_matches(client, data, model, folders, tmp_path):
+def test_the_drone_pair_keeps_the_cpus_verified_matches(client, data, model, builds):
     files = [data / f"camera/drone-{name}.jpg" for name in "ab"]
-    manifest = build(model, tmp_path, weights=folders[model], engine="onnxruntime")
+    manifest = Manifest.read(folder := version_folder(builds.of(model).repository, model, Role.DIRECT))
     photos = [open_photo(file.read_bytes(), manifest.defaults, file.name) for file in files]
-    on_cpu = Pipeline(open_model(manifest, version_folder(tmp_path, model, Role.DIRECT)))
+    on_cpu = Pipeline(open_model(manifest, folder))
     first, second = succeeded(on_cpu.match([(*photos, manifest.defaults)]).result()[0])
     ours = client.match(*files, model)
     theirs = dataclasses.replace(

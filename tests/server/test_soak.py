@@ -37,9 +37,10 @@ def test_the_soak_tells_rounding_from_another_requests_answer(url):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 @pytest.mark.timeout(1200)
 def test_a_long_soak_on_the_gpu(request, tmp_path):
-    """Run it alone, since the GPU's memory is read for the whole card. The manual lists its variables."""
+    """The GPU's memory is read for the whole card. The manual lists its variables."""
     import pynvml
 
     pynvml.nvmlInit()

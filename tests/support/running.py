@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tritonclient.grpc as triton
+from filelock import FileLock
 from google.protobuf import text_format
 
 from matchserve import MatchserveError
@@ -32,18 +33,19 @@ def committed_repository(folder):
 
 def linked_copy(repository, folder):
     """One that a build may change, since builds replace files and never write into them."""
-    return shutil.copytree(repository, folder, copy_function=os.link, dirs_exist_ok=True)
+    ignored = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(repository, folder, copy_function=os.link, ignore=ignored, dirs_exist_ok=True)
 
 
 def installed_apart(*packages):
     """A folder with versions that cannot share the tests' environment. It is kept for the next run."""
     folder = Path.home() / ".cache" / "matchserve-tests" / packages[0].replace("==", "-")
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = tempfile.mkdtemp(dir=folder.parent)
-        options = "--quiet", "--no-deps", "--no-compile", "--target", unfinished
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, *packages], check=True)
-        Path(unfinished).rename(folder)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            unfinished = tempfile.mkdtemp(dir=folder.parent)
+            options = "--quiet", "--no-deps", "--no-compile", "--target", unfinished
+            subprocess.run([sys.executable, "-m", "pip", "install", *options, *packages], check=True)
+            Path(unfinished).rename(folder)
     return folder
 
 
@@ -72,6 +74,8 @@ def wait_for_batches(repository, model):
     path = repository / model / "config.pbtxt"
     config = text_format.Parse(path.read_text(), triton.model_config_pb2.ModelConfig())
     config.dynamic_batching.max_queue_delay_microseconds = 100_000
+    # It may be a link to a build that other tests share.
+    path.unlink()
     path.write_text(text_format.MessageToString(config))
 
 

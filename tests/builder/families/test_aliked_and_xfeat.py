@@ -1,6 +1,5 @@
 """The presets of ALIKED and XFeat give what their authors' code gives: alone, padded, and served by every engine."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 
@@ -17,7 +16,7 @@ from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, best, ends, ends_of
 from support.lanes import queued_pipeline
-from support.running import all_at_once, matchserve
+from support.running import all_at_once
 
 # The authors' extractor and matcher for each preset.
 ORACLES = {
@@ -107,21 +106,14 @@ def precisions(engine):
 
 
 @pytest.fixture(scope="module")
-def client(engine, precisions, tmp_path_factory):
+def client(engine, precisions, builds, tmp_path_factory):
     """Of a server with each preset at each precision, as PRESET-PRECISION."""
-    folder = tmp_path_factory.mktemp("presets")
-    commands = [
-        ["build", preset, f"--weights={authors.weights_of(preset)}", f"--precision={x}", f"--name={preset}-{x}"]
-        for preset in ORACLES
-        for x in precisions
-    ]
-    with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda x: matchserve(*x, f"--engine={engine}", f"--repository={folder}"), commands))
-    for result in results:
-        print(result.stdout, result.stderr)
-        assert result.returncode == 0
-        assert "Weights: as published" in result.stdout
-    with running_server(folder, extra_options=["--model-load-thread-count=12"]) as server, Client(server.url) as served:
+    requests = {f"{y}-{x}": f"{y} --precision={x} --name={y}-{x}" for y in ORACLES for x in precisions}
+    folder = builds.gather(tmp_path_factory.mktemp("presets"), *requests.values(), engine=engine)
+    for request in requests.values():
+        assert "Weights: as published" in builds.of(*request.split(), engine=engine).printed
+    options = {"only": list(requests), "extra_options": ["--model-load-thread-count=12"]}
+    with running_server(folder, **options) as server, Client(server.url) as served:
         yield served
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from matchserve import Client, InputError
+from matchserve import InputError
 from matchserve_builder.plans.networks import BUCKETS
 from matchserve_runtime.store.repository import model_names
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, best, ends, stored_ends
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
-from support.running import all_at_once, batches_above_one, matchserve, wait_for_batches
+from support.running import all_at_once, batches_above_one, wait_for_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -26,16 +26,15 @@ LIMITS = {(640, 480): 1024, (97, 61): 1024, (601, 467): 2048, (1001, 675): 4096,
 
 
 @pytest.fixture(scope="module")
-def builds(tmp_path_factory):
-    """They run in the background, while the oracles do."""
-    folder = tmp_path_factory.mktemp("lightglue")
-    build = partial(matchserve, "build", FP16, "--weights", authors.disk_weights(), "--repository", folder)
+def building(tmp_path_factory, builds):
+    """The builds run in the background, while the oracles do."""
+    gather = partial(builds.gather, folder := tmp_path_factory.mktemp("lightglue"), engine="auto")
     with ThreadPoolExecutor() as pool:
-        yield folder, [pool.submit(build), pool.submit(build, "--precision", "fp32", "--name", FP32)]
+        yield folder, [pool.submit(gather, request) for request in (FP16, f"{FP16} --precision=fp32 --name={FP32}")]
 
 
 @pytest.fixture(scope="module")
-def canvas_cases(builds, photos):
+def canvas_cases(building, photos):
     """Each image, with the authors' features."""
     images = {size: cv2.resize(np.asarray(Image.open(photos[0])), size) for size in LIMITS}
     return {size: (image, authors.disk(image, LIMITS[size])) for size, image in images.items()}
@@ -54,21 +53,14 @@ def bucket_cases(canvas_cases, photos):
 
 
 @pytest.fixture(scope="module")
-def url(builds, bucket_cases):
+def url(building, bucket_cases):
     """A build that fails is left out, and fails only the tests that need it."""
-    folder, running = builds
-    for result in (build.result() for build in running):
-        print(result.stdout, result.stderr)
+    folder, running = building
+    print(*filter(None, (build.exception() for build in running)), sep="\n")
     if FP16 in model_names(folder):
         wait_for_batches(folder, f"{FP16}_matcher")
     with running_server(folder, extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with Client(url) as connected:
-        yield connected
 
 
 @pytest.mark.parametrize(("model", "pixels", "required"), [(FP16, 1.5, 0.92), (FP32, 0.5, 0.995)])

@@ -1,7 +1,6 @@
 """TensorRT plans, built and served on a real GPU. `make test-gpu` runs these, and they fail where there is none."""
 
 import dataclasses
-import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,17 +9,17 @@ import cv2
 import numpy as np
 import pytest
 
-from matchserve import Client, InputError
+from matchserve import InputError
 from matchserve_builder.plans.networks import BUCKETS, CANVASES
 from matchserve_runtime.checks.agreement import Reference
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import Role, version_folder
+from matchserve_runtime.store.repository import Role, model_names, version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import agreement, best, ends, scannet_totals, stored_ends, within_homography
 from support.jpegs import assert_jpegs_are_read_as_libjpeg_does
-from support.running import all_at_once, batches_above_one, matchserve, wait_for_batches
+from support.running import all_at_once, batches_above_one, wait_for_batches
 
 pytestmark = pytest.mark.gpu
 
@@ -28,37 +27,41 @@ MODEL = "superglue-outdoor"
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory, weights):
+def building(tmp_path_factory, builds):
+    """The builds run in the background, while the oracles do."""
     folder = tmp_path_factory.mktemp("plans")
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    builds = [
-        (["sift"], None),
-        ([MODEL, "--weights", weights], None),
-        (["superglue-indoor", "--weights", weights], None),
-        (["superglue-indoor", "--weights", weights, "--no-kernels", "--name", "indoor-plans"], None),
-        (["superglue-indoor", "--weights", weights, "--precision", "fp32", "--name", "indoor-fp32"], None),
-        ([MODEL, "--weights", weights, "--precision", "fp32", "--name", "outdoor-fp32"], None),
-        (["sift", "--engine", "tensorrt-rtx", "--name", "built-blind"], hidden),
+    requests = [
+        "sift",
+        MODEL,
+        "superglue-indoor",
+        "superglue-indoor --no-kernels --name=indoor-plans",
+        "superglue-indoor --precision=fp32 --name=indoor-fp32",
+        f"{MODEL} --precision=fp32 --name=outdoor-fp32",
     ]
+    blind = {"engine": "tensorrt-rtx", "CUDA_VISIBLE_DEVICES": ""}
     with ThreadPoolExecutor() as pool:
-        results = [pool.submit(matchserve, "build", *words, "--repository", folder, env=env) for words, env in builds]
-    for result in (result.result() for result in results):
-        print(result.stdout)
-        assert result.returncode == 0, result.stderr
+        yield [
+            pool.submit(builds.gather, folder, *requests, engine="auto"),
+            pool.submit(builds.gather, folder, "sift --name=built-blind", **blind),
+        ]
+
+
+@pytest.fixture(scope="module")
+def repository(building, bucket_cases):
+    (folder,) = {builds.result() for builds in building}
     return folder
 
 
 @pytest.fixture(scope="module")
 def url(repository):
     wait_for_batches(repository, f"{MODEL}_matcher")
-    with running_server(repository, extra_options=["--model-load-thread-count=12"]) as server:
+    # Each further step would be another process that holds a network on the GPU.
+    only = [
+        *model_names(repository),
+        *(f"{x}_{role}" for x in (MODEL, "outdoor-fp32") for role in ("features", "cached")),
+    ]
+    with running_server(repository, only=only, extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with Client(url) as connected:
-        yield connected
 
 
 def test_auto_builds_checked_fp16_plans(repository):
