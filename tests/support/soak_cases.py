@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from matchserve_builder.reference import sample_photos
+from matchserve_runtime.settings import MAX_KEYPOINTS
 from support.plain import file_tensor
 from support.soak_clients import Case, send
 
@@ -15,6 +16,7 @@ IMAGE_SETTINGS = [{}, {"max_keypoints": 100}, {"resize": 192}, {"resize": "176x1
 COUNTS = [(120, 120), (60, 200), (256, 90), (257, 255), (150, 64), (90, 300)]
 LARGE_SETTINGS = [{"resize": "640x480"}, {"resize": -1, "max_keypoints": 2048}, {"resize": 1600, "max_keypoints": 4096}]
 LARGE_COUNTS = [(1024, 1000), (700, 2048), (4096, 3000)]
+OVER = MAX_KEYPOINTS + 1
 
 
 class Cases:
@@ -55,7 +57,7 @@ class Cases:
         for (content, cause), name in zip(files.items(), itertools.cycle(images)):
             yield Case("bad", self._model, images | {name: file_tensor(content)}, cause=f"{name} {cause}")
             yield Case("bad", f"{self._model}_extract", {"image": file_tensor(content)}, cause=f"image {cause}")
-        for name, value in ("max_keypoints", 5000), ("resize", "wide"), ("match_threshold", "1.5"), ("threshold", 1):
+        for name, value in ("max_keypoints", OVER), ("resize", "wide"), ("match_threshold", "1.5"), ("threshold", 1):
             yield Case("bad", self._model, images, {name: value}, cause=name)
         yield Case("bad", self._model, images, {"resize": "30000x30000"}, cause="would be resized")
         yield Case("bad", self._model, {name: x.repeat(2, axis=0) for name, x in images.items()}, cause="batch of 2")
@@ -65,7 +67,7 @@ class Cases:
             "descriptors1 holds NaN": {"descriptors1": descriptors * np.nan},
             "overflow": {"descriptors0": np.full_like(features["descriptors0"], 3e38), "descriptors1": descriptors + 9},
             "3 scores": {"scores0": features["scores0"][:, :3]},
-            "5000 keypoints, over the limit": {"keypoints1": np.zeros((1, 5000, 2), np.float32)},
+            f"{OVER} keypoints, over the limit": {"keypoints1": np.zeros((1, OVER, 2), np.float32)},
             "image_size0 is": {"image_size0": np.zeros((1, 2), np.int32)},
             "unexpected shape for input 'descriptors1'": {"descriptors1": descriptors[:, :7]},
             "FP64": {"scores1": features["scores1"].astype(np.float64)},

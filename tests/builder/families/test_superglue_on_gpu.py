@@ -56,10 +56,8 @@ def repository(building, bucket_cases):
 def url(repository):
     wait_for_batches(repository, f"{MODEL}_matcher")
     # Each further step would be another process that holds a network on the GPU.
-    only = [
-        *model_names(repository),
-        *(f"{x}_{role}" for x in (MODEL, "outdoor-fp32") for role in ("features", "cached")),
-    ]
+    more = [f"{model}_{role}" for model in (MODEL, "outdoor-fp32") for role in ("features", "cached")]
+    only = [*model_names(repository), *more]
     with running_server(repository, only=only, extra_options=["--model-load-thread-count=12"]) as server:
         yield server.url
 
