@@ -17,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="SuperGlue's 38 fields on each line: name0 name1 rot0 rot1 K0 K1 T_0to1",
     )
+    parser.add_argument(
+        "--rotation", choices=["auto", "none"], default="none", help="auto tries turns of a weak pair (default: none)"
+    )
     serving.add_arguments(parser)
     serving.add_client_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the figures, and each pair's, as JSON")
@@ -30,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     settings, progress = serving.checked_settings(options), Progress(bars=not options.no_progress)
     connect, pairs = connector(options), read_ground_truth(options.pairs, options.folder, progress)
     with connect() as (client, model):
-        report = evaluate(client, model, settings, options.folder, pairs, progress)
+        report = evaluate(client, model, settings, options.folder, pairs, progress, rotation=options.rotation)
 
     if options.json:
         print(json.dumps(report))

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import TYPE_CHECKING
@@ -13,15 +14,35 @@ from matchserve_runtime.errors import BadInput
 if TYPE_CHECKING:
     from matchserve.photo_sets.job import Connect
 
-CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params")
+CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params", "intrinsics")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=user_path, metavar="IMAGE_DIR", help="a folder of photos, or a video file")
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--pairs", type=user_path, metavar="FILE", help="a list with two photos' names on each line")
+    which = parser.add_argument_group("which pairs, by one or several of these")
     which.add_argument("--exhaustive", action="store_true", help="every photo with every other")
-    which.add_argument("--sequential", type=_positive, metavar="N", help="every photo with the N after it")
+    which.add_argument("--similar", type=_positive, metavar="K", help="every photo with the K that look most like it")
+    which.add_argument("--nearby", type=_positive, metavar="K", help="every photo with the K nearest by GPS")
+    which.add_argument(
+        "--sequential", type=_positive, metavar="N", help="every photo with the N after it, and a rig's cameras by name"
+    )
+    which.add_argument("--pairs", type=user_path, metavar="FILE", help="a list with two photos' names on each line")
+    parser.add_argument("--queries", type=user_path, metavar="DIR", help="match these new photos against the set only")
+    parser.add_argument("--masks", type=user_path, metavar="DIR", help="no keypoints where DIR/NAME.png is black")
+    parser.add_argument(
+        "--features", type=user_path, metavar="FILE", help="match those in hloc's features.h5 or a COLMAP database"
+    )
+    parser.add_argument(
+        "--rotation", choices=["auto", "none"], help="auto settles a quarter turn for each photo (default)"
+    )
+    parser.add_argument(
+        "--plot",
+        type=user_path,
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="draw the match graph (default: match_graph.png in --out)",
+    )
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="a run into it resumes the last")
     parser.add_argument("--format", choices=["npz", "hloc", "colmap"], default="npz", help="default: npz")
     parser.add_argument(
@@ -44,6 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     cameras.add_argument("--camera-model", metavar="NAME", help="one of COLMAP's (default: SIMPLE_RADIAL)")
     cameras.add_argument("--camera-params", metavar="A,B,...", help="its parameters (default: guessed from EXIF)")
+    cameras.add_argument(
+        "--intrinsics",
+        type=user_path,
+        metavar="FILE",
+        help="known cameras: NAME MODEL WIDTH HEIGHT PARAMS... on each line",
+    )
 
 
 def _positive(text: str) -> int:
@@ -67,9 +94,13 @@ def connector(options: argparse.Namespace) -> "Connect":
 
 
 def run(options: argparse.Namespace) -> None:
-    from matchserve.photo_sets.job import PairsRequest, match_photo_set
+    from matchserve.photo_sets.job import match_photo_set
     from matchserve.photo_sets.progress import Progress
+    from matchserve.photo_sets.request import PairsRequest
 
+    # OpenCV reads these when it first opens a video. FFmpeg's own complaints would bury ours.
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
     given = {name: value for name, value in vars(options).items() if value is not None}
     request = PairsRequest(
         **{field.name: given[field.name] for field in fields(PairsRequest) if field.name in given},
@@ -82,7 +113,8 @@ def run(options: argparse.Namespace) -> None:
     if done.photos_reused:
         reused = f"{count(done.photos_reused, 'photo')} and {count(done.pairs_reused, 'pair')}"
         print(f"{reused} were done by an earlier run")
-    print(f"{done.model} ({done.computed_by}), {done.seconds:.2f} s\nSaved {options.out}")
+    print(f"{done.model.name} ({done.model.info.computed_by}), {done.seconds:.2f} s")
+    print(*done.report(), f"Saved {options.out}", sep="\n")
     if options.source.is_file() and (fault := progress.skipped.get(options.source.name)):
         raise BadInput(f"{options.source} {fault}")
     require_none_skipped(progress.skipped)

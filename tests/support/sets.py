@@ -1,11 +1,15 @@
 """Runs `matchserve pairs`, and reads what it wrote."""
 
+import csv
+import json
 import shutil
 import sqlite3
 from contextlib import closing
 
+import cv2
 import h5py
 import numpy as np
+from PIL import ExifTags, Image
 
 from support.in_process import matchserve_here
 
@@ -50,3 +54,38 @@ def copy_photos(source, folder, names):
     for name in names:
         shutil.copy(source / name, folder)
     return folder
+
+
+def summary_of(out):
+    return json.loads((out / "run.json").read_text())
+
+
+def index_of(out):
+    """Each pair's file."""
+    with (out / "index.csv").open(encoding="utf-8", newline="") as file:
+        return {(row["image0"], row["image1"]): out / row["file"] for row in csv.DictReader(file)}
+
+
+def gps_exif(north, east):
+    """At so many metres from a place in the south-west, where both signs are negative."""
+
+    def parts(degrees):
+        return int(degrees), int(degrees * 60 % 60), round(degrees * 3600 % 60, 5)
+
+    exif = Image.Exif()
+    south, west = 33.5 - north / 111_195, 70.6 - east / 111_195 / np.cos(np.radians(33.5))
+    exif.get_ifd(ExifTags.IFD.GPSInfo).update({1: "S", 2: parts(south), 3: "W", 4: parts(west), 5: b"\1", 6: 12})
+    return exif
+
+
+def save_aerial(path, ground, centre, heading=0, size=(200, 160), gps=True):
+    """The part of `ground` round `centre`, turned anticlockwise by `heading` degrees. A pixel is a metre.
+
+    The result maps the photo's pixels to the ground's.
+    """
+    to_photo = cv2.getRotationMatrix2D(centre, heading, 1)
+    to_photo[:, 2] += np.subtract(size, 1) / 2 - centre
+    path.parent.mkdir(parents=True, exist_ok=True)
+    exif = gps_exif(-centre[1], centre[0]) if gps else b""
+    Image.fromarray(cv2.warpAffine(ground, to_photo, size)).save(path, quality=95, exif=exif)
+    return cv2.invertAffineTransform(to_photo)

@@ -1,57 +1,54 @@
-"""The whole of `matchserve pairs`: a request goes in, and a summary comes out."""
+"""The whole of `matchserve pairs`: a request goes in, and a summary comes out. `run.py` has the stages."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from matchserve.client import Client
 from matchserve.errors import InputError
-from matchserve.photo_sets import pairing
+from matchserve.files import replacing
 from matchserve.photo_sets.formats import Format
-from matchserve.photo_sets.inputs.folder import find_photos
-from matchserve.photo_sets.inputs.frames import FRAMES
-from matchserve.photo_sets.inputs.pairs_file import read_pairs, turns_by_photo
-from matchserve.photo_sets.matching import SetMatcher, Summary
-from matchserve.photo_sets.output.folder import file_digest, open_output
+from matchserve.photo_sets.inputs.gathering import gather_photos
+from matchserve.photo_sets.inputs.imported import read_features
+from matchserve.photo_sets.inputs.photo_set import PhotoSet
+from matchserve.photo_sets.model import ServedModel
+from matchserve.photo_sets.output.folder import OutputFolder, file_digest, open_output
 from matchserve.photo_sets.output.migration import migrate_version_1
-from matchserve.photo_sets.output.overwriting import OverwritePlan, Video
-from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.output.overwriting import GRAPH, OverwritePlan, Video
+from matchserve.photo_sets.pairing.chooser import PairChooser
+from matchserve.photo_sets.pairing.orders import LARGEST_BLOCK, NamePair
+from matchserve.photo_sets.progress import Progress, some_of
+from matchserve.photo_sets.report.summary import Summary
+from matchserve.photo_sets.request import PairsRequest
+from matchserve.photo_sets.run import SetRun
+from matchserve.plot import plot_format
+from matchserve.results import Features
 
 # This starts a server if need be, and gives a client with the name of the model to ask for.
 Connect = Callable[[], AbstractContextManager[tuple[Client, str | None]]]
 
 
-@dataclass(frozen=True)
-class PairsRequest:
-    """The fields are the command's options. `settings` are keyword arguments of `Client.match`."""
-
-    source: Path
-    out: Path
-    pairs: Path | None = None
-    exhaustive: bool = False
-    sequential: int = 0
-    format: str = "npz"
-    overwrite: bool = False
-    every: int | None = None
-    in_flight: int | None = None
-    cameras: Mapping[str, str] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-
-
 def match_photo_set(request: PairsRequest, connect: Connect, progress: Progress) -> Summary:
     """Whatever can be found wrong without a server is found before `connect` is called or the folder is made."""
-    source, every = request.source, request.every or 1
-    if not source.exists():
-        raise InputError(f"{source} does not exist; give a folder of photos, or a video file")
-    if source.is_dir() and request.every:
-        raise InputError(f"--every is for a video, and {source} is a folder; leave it out")
-    form, photos, video = _format(request), None, None
+    source, every, form = request.source, request.every or 1, _format(request)
+    if isinstance(request.plot, Path):
+        plot_format(request.plot)
+    features_file = form.features_file(request)
+    imported = read_features(features_file) if features_file else {}
+
+    def choose(frames: list[str] | None) -> tuple[PhotoSet, PairChooser]:
+        # The photos of a database that is added to belong to the set, wherever their files are.
+        also = list(imported) if features_file and not request.features else []
+        photo_set, listed = gather_photos(request, frames, also, progress)
+        form.check(photo_set.names)
+        if features_file:
+            _report_import(features_file, imported, photo_set, progress)
+        return photo_set, PairChooser(request, photo_set, listed, progress)
+
+    chosen, video = None, None
     if source.is_dir():
-        photos = _photo_set(request, source, None, progress)
-        form.check(photos.names)
+        chosen = choose(None)
     else:
         from matchserve.photo_sets.inputs.video import open_video, save_frames
 
@@ -61,33 +58,35 @@ def match_photo_set(request: PairsRequest, connect: Connect, progress: Progress)
     with open_output(request.out) as output:
         migrate_version_1(output, progress)
         plan = OverwritePlan(output, form, progress, video, overwrite=request.overwrite)
-        plan.require_free(photos)
-        with connect() as (client, model):
-            matcher = SetMatcher(client, model, request.settings, plan, progress, request.in_flight)
+        plan.require_free(chosen and chosen[0], _pairs_of(*chosen) if chosen else ())
+        with connect() as (client, name):
+            model = ServedModel(client, name, request, output, progress)
+            plan.require_unmixed(model.name, model.fingerprint, model.recorded)
             start = time.perf_counter()
             try:
-                if photos is None:
+                if chosen is None:
                     plan.clear()
-                    frames = save_frames(source, every, output, progress)
-                    photos = _photo_set(request, request.out / FRAMES, frames, progress)
-                matcher.run(photos)
+                    chosen = choose(save_frames(source, every, output, progress))
+                summary = SetRun(request, model, plan, *chosen, imported, progress).complete(features_file)
             except (KeyboardInterrupt, ConnectionError, TimeoutError):
                 progress.note("\nStopped. What is done is kept, and the same command goes on from there")
                 raise
             finally:
                 if output.backup:
                     progress.note(f"Earlier files are kept in {output.backup}")
-            matcher.summary.seconds = time.perf_counter() - start
-    return matcher.summary
+            summary.seconds = time.perf_counter() - start
+        if request.plot:
+            _plot(summary, request.plot, output)
+    return summary
 
 
 def _format(request: PairsRequest) -> Format:
     if request.format == "colmap":
         from matchserve.photo_sets.formats.colmap import Colmap
+        from matchserve.photo_sets.formats.colmap_cameras import CameraRules
 
-        return Colmap(**{"camera_mode": "auto" if request.source.is_dir() else "single", **request.cameras})
-    for name in request.cameras:
-        raise InputError(f"--{name.replace('_', '-')} is for --format colmap; add that, or leave it out")
+        mode = "auto" if request.source.is_dir() else "single"
+        return Colmap(CameraRules(**{"camera_mode": mode, **request.cameras}))
     if request.format == "hloc":
         from matchserve.photo_sets.formats.hloc import Hloc
 
@@ -97,10 +96,30 @@ def _format(request: PairsRequest) -> Format:
     return Npz()
 
 
-def _photo_set(request: PairsRequest, folder: Path, frames: list[str] | None, progress: Progress) -> pairing.PhotoSet:
-    if request.pairs:
-        listed = read_pairs(request.pairs, folder, progress)
-        turns = turns_by_photo(listed, request.pairs)
-        return pairing.PhotoSet(folder, list(turns), pairing.listed(pair.names for pair in listed), turns)
-    chosen = pairing.exhaustive if request.exhaustive else pairing.sequential(request.sequential)
-    return pairing.PhotoSet(folder, frames or find_photos(folder, progress), chosen)
+def _pairs_of(photo_set: PhotoSet, chooser: PairChooser) -> Iterator[NamePair]:
+    yield from chooser.pairing()(photo_set.names, LARGEST_BLOCK)
+
+
+def _report_import(file: Path, imported: Mapping[str, Features], photo_set: PhotoSet, progress: Progress) -> None:
+    missing = [name for name in photo_set.names if name not in imported]
+    if len(missing) == len(photo_set.names):
+        example = (
+            f"it has {name}, where the folder has {missing[0]}"
+            if (name := next(iter(imported), None))
+            else "it is empty"
+        )
+        raise InputError(
+            f"{file} has none of the photos in {photo_set.folder}: {example}; give the folder that its names start from"
+        )
+    taken = f"Taking the features of {len(photo_set.names) - len(missing)} photos from {file}"
+    progress.note(taken + f", and extracting those of {some_of(missing)}" * bool(missing))
+
+
+def _plot(summary: Summary, path: Path | bool, output: OutputFolder) -> None:
+    from matchserve.photo_sets.report.graph import draw_graph
+
+    if isinstance(path, Path):
+        with replacing(path) as file:
+            file.write(draw_graph(summary, plot_format(path)))
+    else:
+        output.write(GRAPH, draw_graph(summary, plot_format(GRAPH)))

@@ -1,176 +1,82 @@
-"""Extracts each photo of a set once and matches its pairs, taking from the store whatever earlier runs finished."""
+"""Matches pairs of stored features, taking from the store whatever has been matched before."""
 
 import contextlib
-import hashlib
 import json
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
-from matchserve.client import Client
-from matchserve.errors import BadImage, InputError, require_one_build
-from matchserve.matcher import IN_FLIGHT
-from matchserve.ordered import in_order
-from matchserve.photo_sets.extraction import extract, read_photo, split_settings
-from matchserve.photo_sets.formats import Format, MatchedPair, Photos
-from matchserve.photo_sets.output.overwriting import SUMMARY, OverwritePlan
-from matchserve.photo_sets.output.store import PairKey
-from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, Pairing, PhotoSet, joined, of_two_photos
-from matchserve.photo_sets.progress import Progress
-from matchserve.results import Features
+from matchserve.errors import require_one_build
+from matchserve.photo_sets.model import ServedModel
+from matchserve.photo_sets.output.store import ResultStore
+from matchserve.results import Features, Floats, Indices, Matches
 
-SUMMARY_FORMAT_VERSION = 1
-# The server decodes this many at once. Each may be tens of megabytes.
-PHOTOS_IN_FLIGHT = 8
-BATCHES_IN_FLIGHT = 4
-# This much fits in a server's cache and in the store's, with room to spare for the photos that pass through.
-CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 50 * 10**6, 150 * 10**6
+IdPair = tuple[int, int]
+
+# The best keypoints of this many photos stay loaded, which is more than a block of such large features.
+TRIMMED_PHOTOS = 48
 
 
-@dataclass
-class Summary:
-    """What a run did. The reused photos and pairs are those that an earlier run had computed."""
-
-    model: str
-    computed_by: str | None = None
-    photos: int = 0
-    photos_reused: int = 0
-    pairs: int = 0
-    pairs_reused: int = 0
-    matches: int = 0
-    seconds: float = 0.0
+class StoredMatches(NamedTuple):
+    matches0: Indices
+    matching_scores0: Floats
+    is_from_earlier_run: bool
 
 
-class SetMatcher:
-    """`settings` are those of `Client.match` that the user chose."""
+class PairMatcher:
+    """Of features with more keypoints than the model takes, the best are matched. Indices are those of the whole."""
 
-    def __init__(
-        self,
-        client: Client,
-        model: str | None,
-        settings: Mapping[str, Any],
-        plan: OverwritePlan,
-        progress: Progress,
-        in_flight: int | None = None,
-    ) -> None:
-        self.model, self._fingerprint = client.identify(model)
-        plan.require_unmixed(self.model, self._fingerprint, settings)
-        self._client, self._plan, self._store, self._progress = client, plan, plan.output.store, progress
-        self._reused: set[str] = set()
-        self._settings = settings
-        self._in_flight = in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.model))
-        self._extraction, self._matching = split_settings(settings)
-        self.summary = Summary(self.model)
+    def __init__(self, model: ServedModel, store: ResultStore, limit: int) -> None:
+        self._model, self._store, self._limit = model, store, limit
+        self._settings = json.dumps(model.matching)
+        self._last_earlier_pair = store.last_pair()
+        self._count = cache(lambda feature_id: store.outline(feature_id).keypoints)
+        self._trimmed: LRUCache[int, tuple[Features, Indices]] = LRUCache(TRIMMED_PHOTOS)
+        self.computed = 0
 
-    def run(self, photo_set: PhotoSet) -> None:
-        plan, progress = self._plan, self._progress
-        output, form = plan.output, plan.form
-        ids = self._extract(photo_set)
-        # Gaps in a sequence make other pairs.
-        if len(ids) < len(photo_set.names):
-            plan.require_free(replace(photo_set, names=list(ids)))
-        self._require_pairs(photo_set.pairing, list(ids))
-        plan.clear()
+    def match(self, pairs: Callable[[], Iterable[IdPair]]) -> Generator[StoredMatches, None, None]:
+        """`pairs` is called twice, and must give the same each time."""
+        model, store, last = self._model, self._store, self._store.last_pair()
 
-        pairing = photo_set.pairing
-        photos = Photos(photo_set.folder, ids, self._store)
-        if earlier := form.stale_pairs(photos, output, outdated=plan.is_outdated):
-            pairing = joined(pairing, set(ids), earlier.pairing)
-            if more := [name for name in earlier.names if name not in ids]:
-                ids |= self._extract(replace(earlier, names=more))
-        if not form.holds_self_pairs:
-            pairing = of_two_photos(pairing)
-        form.prepare(photos, output, progress)
-        ids = {name: one for name, one in ids.items() if name not in progress.skipped}
-        names = list(ids)
-        total = self._require_pairs(pairing, names)
+        def stored_as(pair: IdPair) -> int | None:
+            """What this call adds does not count, so that both passes over the pairs agree."""
+            number = store.pair_number((*pair, self._settings)) if last else None
+            return number if number and number <= last else None
 
-        self.summary.photos, self.summary.photos_reused = len(ids), len(self._reused.intersection(ids))
-        self.summary.computed_by = self._store.features(ids[names[0]]).computed_by
-        room = CPU_BLOCK_BYTES if str(self.summary.computed_by).startswith("onnxruntime") else GPU_BLOCK_BYTES
-        block = max(1, min(room // self._store.largest_features_bytes(ids.values()), LARGEST_BLOCK))
-        photos = Photos(photo_set.folder, ids, self._store)
-        with output.writing(SUMMARY) as summary:
-            # Its presence says that the last run finished.
-            output.remove([SUMMARY])
-            with contextlib.closing(self._match(ids, lambda: pairing(names, block))) as matched:
-                form.write(photos, progress.bar(matched, "Matching", total, "pair"), output, progress)
-            plan.finish()
-            summary.write(self._summary(form))
-
-    @staticmethod
-    def _require_pairs(pairing: Pairing, names: Sequence[str]) -> int:
-        if not (total := sum(1 for _ in pairing(names, LARGEST_BLOCK))):
-            raise InputError("no pair has two photos that can be used; mend those that were skipped")
-        return total
-
-    def _extract(self, photo_set: PhotoSet) -> dict[str, int]:
-        """The store's id for the features of each photo that can be used."""
-        known = self._store.feature_ids()
-
-        def features_of(name: str) -> tuple[str, Features | None] | BadImage:
-            turns = photo_set.turns.get(name, 0)
-            try:
-                content = read_photo(photo_set.folder / name)
-                # Keys with a bare count of turns are of photos that were turned on top of their EXIF orientation.
-                inputs = json.dumps([self._fingerprint, self._extraction, turns and f"{turns} turns"], sort_keys=True)
-                key = hashlib.sha256(inputs.encode() + hashlib.sha256(content).digest()).hexdigest()
-                if key in known:
-                    return key, None
-                return key, extract(self._client, content, turns, self.model, self._extraction)
-            except BadImage as error:
-                return error
-
-        names = [name for name in photo_set.names if name not in self._progress.skipped]
-        ids = {}
-        outcomes = in_order(features_of, names, min(PHOTOS_IN_FLIGHT, self._in_flight))
-        with contextlib.closing(outcomes):
-            shown = self._progress.bar(outcomes, "Extracting", len(names), "photo")
-            for outcome, name in zip(shown, names, strict=True):
-                if isinstance(outcome, BadImage):
-                    self._progress.skip(name, outcome.problem)
-                    continue
-                key, features = outcome
-                if features is None:
-                    ids[name] = known[key]
-                    self._reused.add(name)
-                else:
-                    require_one_build(self.model, self._fingerprint, features.fingerprint)
-                    ids[name] = self._store.add_features(key, features)
-        return ids
-
-    def _match(
-        self, ids: Mapping[str, int], pairs: Callable[[], Iterable[NamePair]]
-    ) -> Generator[MatchedPair, None, None]:
-        store, matching = self._store, json.dumps(self._matching)
-
-        def key_of(pair: NamePair) -> PairKey:
-            return ids[pair[0]], ids[pair[1]], matching
-
-        # This runs ahead of the loop below, over the same pairs, and keeps the server busy while files are written.
-        keys = map(key_of, pairs())
-        wanted = (
-            (store.features(key[0]), store.features(key[1])) for key in keys if store.earlier_matches(key) is None
-        )
-        results = self._client.match_many(wanted, self.model, in_flight=self._in_flight, **self._matching)
+        # This runs ahead of the loop below, and keeps the server busy while files are written.
+        wanted = ([self._best(one)[0] for one in pair] for pair in pairs() if not stored_as(pair))
+        results = model.client.match_many(wanted, model.name, in_flight=model.in_flight, **model.matching)
         with contextlib.closing(results):
             for pair in pairs():
-                arrays = store.earlier_matches(key_of(pair))
-                self.summary.pairs_reused += arrays is not None
-                if arrays is None:
-                    matches = next(results)
-                    require_one_build(self.model, self._fingerprint, matches.fingerprint)
-                    store.add_matches(key_of(pair), matches)
-                    arrays = matches.matches0, matches.matching_scores0
-                matched = MatchedPair(pair, *arrays, int(np.count_nonzero(arrays[0] >= 0)))
-                self.summary.pairs += 1
-                self.summary.matches += matched.count
-                yield matched
+                if number := stored_as(pair):
+                    yield StoredMatches(*store.matches(number), number <= self._last_earlier_pair)
+                    continue
+                matches = next(results)
+                require_one_build(model.name, model.fingerprint, matches.fingerprint)
+                arrays = self._of_the_whole(pair, matches)
+                store.add_matches((*pair, self._settings), *arrays)
+                self.computed += 1
+                yield StoredMatches(*arrays, False)
 
-    def _summary(self, form: Format) -> bytes:
-        counts = {name: getattr(self.summary, name) for name in ("model", "computed_by", "photos", "pairs", "matches")}
-        summary = {"format_version": SUMMARY_FORMAT_VERSION, "format": form.name, **counts}
-        summary |= {"fingerprint": self._fingerprint, "settings": self._settings, "skipped": self._progress.skipped}
-        return (json.dumps(summary, indent=1) + "\n").encode()
+    def _best(self, feature_id: int) -> tuple[Features, Indices | None]:
+        """The features to match, and their indices in the whole unless they are the whole."""
+        if self._count(feature_id) <= self._limit:
+            return self._store.features(feature_id), None
+        if feature_id not in self._trimmed:
+            whole = self._store.features(feature_id)
+            kept = np.sort(np.argsort(-whole.scores, kind="stable")[: self._limit]).astype(np.int32)
+            arrays = whole.keypoints[kept], whole.scores[kept], whole.descriptors[:, kept]
+            self._trimmed[feature_id] = Features(*arrays, whole.image_size, whole.view), kept
+        return self._trimmed[feature_id]
+
+    def _of_the_whole(self, pair: IdPair, matches: Matches) -> tuple[Indices, Floats]:
+        kept0, kept1 = (self._best(one)[1] if self._count(one) > self._limit else None for one in pair)
+        partners = matches.matches0 if kept1 is None else np.where(matches.matches0 >= 0, kept1[matches.matches0], -1)
+        if kept0 is None:
+            return partners, matches.matching_scores0
+        matches0, scores0 = np.full(self._count(pair[0]), -1, np.int32), np.zeros(self._count(pair[0]), np.float32)
+        matches0[kept0], scores0[kept0] = partners, matches.matching_scores0
+        return matches0, scores0

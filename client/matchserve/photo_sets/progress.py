@@ -1,7 +1,8 @@
 """What a long run tells the user as it goes, on standard error."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -9,6 +10,11 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LOGGED_BARS = 10
+
+
+def some_of(names: Collection[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(islice(names, most)) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 class Progress:

@@ -23,6 +23,7 @@ from support import scene
 from support.counting import requests_to
 from support.in_process import matchserve_here as matchserve
 from support.running import COMMAND, snapshot
+from support.sets import index_of
 
 NAMES = ["a/é1.png", "a/é2.jpg", "a/é10.png", "b/é1.png"]
 
@@ -55,11 +56,6 @@ def pairs(url, tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-def index_of(out):
-    with (out / "index.csv").open(encoding="utf-8", newline="") as file:
-        return {(row["image0"], row["image1"]): out / row["file"] for row in csv.DictReader(file)}
 
 
 def assert_saved(path, matches):
@@ -175,8 +171,8 @@ def test_a_list_counts_a_pair_and_its_reverse_once(pairs, folder, out, tmp_path)
 
 def test_a_run_redoes_only_what_has_changed(extracted, pairs, folder, out, client, url, room):
     def work(*arguments):
-        # A run asks for the fingerprint with one empty pair.
-        before = requests_to(url, "sift_matcher") + 1
+        # An empty pair asks for the fingerprint, another for the description, and a third tries a match threshold.
+        before = requests_to(url, "sift_matcher") + 2 + ("--match-threshold" in arguments)
         extracted.clear()
         pairs(folder, "--exhaustive", *arguments)
         return [len(extracted), requests_to(url, "sift_matcher") - before]

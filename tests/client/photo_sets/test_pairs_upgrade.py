@@ -48,8 +48,8 @@ def test_the_store_is_migrated_whole(stored, store_version):
     before = rows_of(path, "features"), rows_of(path, "matches")
     with open_output(stored / "npz") as output, np.load(stored / "npz/a_b_matches.npz") as saved:
         np.testing.assert_array_equal(output.store.features(1).keypoints, saved["keypoints0"])
-        np.testing.assert_array_equal(output.store.earlier_matches((1, 2, "{}"))[0], saved["matches"])
-    assert rows_of(path, "pragma_user_version") == [(2,)]
+        np.testing.assert_array_equal(output.store.matches(output.store.pair_number((1, 2, "{}")))[0], saved["matches"])
+    assert rows_of(path, "pragma_user_version") == [(3,)]
     assert (rows_of(path, "features"), rows_of(path, "matches")) == before
 
 
@@ -65,7 +65,7 @@ def test_a_run_is_adopted_and_recomputed(stored, store_version, url, client, for
         assert files_in(out / ".matchserve-backups/1") == before
 
     then, now = json.loads(before["run.json"]), json.loads((out / "run.json").read_text())
-    assert then.keys() == now.keys()
+    assert then.keys() <= now.keys()
     assert (now["pairs"], now["fingerprint"]) == (3, client.identify("sift")[1])
     if form != "colmap":
         run_pairs(url, stored / "photos", stored / "fresh", *options)

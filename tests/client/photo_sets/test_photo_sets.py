@@ -19,14 +19,16 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from matchserve import Features, InputError, MatchserveError, View, npz
 from matchserve.files import replacing
-from matchserve.photo_sets import pairing
+from matchserve.interop import hloc_files
 from matchserve.photo_sets.formats import MatchedPair, Photos, hloc
 from matchserve.photo_sets.formats.npz import FileNames
 from matchserve.photo_sets.formats.snapping import counterparts
 from matchserve.photo_sets.inputs.name_order import in_natural_order
 from matchserve.photo_sets.inputs.pairs_file import read_pairs, turns_by_photo
+from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.output import store
 from matchserve.photo_sets.output.folder import open_output
+from matchserve.photo_sets.pairing import orders
 from matchserve.photo_sets.progress import Progress
 
 PLAIN = ["a.jpg", "sub/b.PNG", "sub/café_写真.jpg"]
@@ -130,8 +132,11 @@ def test_decimal_commas(folder):
     ],
 )
 def test_a_bad_line_is_named(folder, line, message):
+    first_turns = " 0 0" if "otherwise" in message else ""
     with pytest.raises(InputError, match=f"pairs.txt, line 3 .*{message}"):
-        turns_by_photo(read(folder, f"a.jpg sub/b.PNG\n\n{line}\n".encode("latin-1")), folder / "pairs.txt")
+        turns_by_photo(
+            read(folder, f"a.jpg sub/b.PNG{first_turns}\n\n{line}\n".encode("latin-1")), folder / "pairs.txt"
+        )
 
 
 @pytest.mark.parametrize(
@@ -250,9 +255,9 @@ def test_the_wrong_folder_is_noticed_at_once(folder):
 @given(count=st.integers(0, 90), neighbours=st.integers(1, 100), room=st.integers(1, 100))
 def test_pairings(count, neighbours, room):
     names = [f"{index:02}" for index in range(count)]
-    assert sorted(pairing.exhaustive(names, room)) == list(combinations(names, 2))
+    assert sorted(orders.exhaustive(names, room)) == list(combinations(names, 2))
     near = [pair for pair in combinations(names, 2) if int(pair[1]) - int(pair[0]) <= neighbours]
-    assert list(pairing.sequential(neighbours)(names, room)) == near
+    assert list(orders.sequential(neighbours)(names, room)) == near
 
 
 def test_exhaustive_pairs_load_a_photo_once_for_each_block(tmp_path, monkeypatch):
@@ -261,10 +266,10 @@ def test_exhaustive_pairs_load_a_photo_once_for_each_block(tmp_path, monkeypatch
 
     with open_output(tmp_path) as output:
         ids = [output.store.add_features(str(index), numbered(index)) for index in range(100)]
-        size = output.store.largest_features_bytes(ids)
+        size = output.store.outline(ids[0]).loaded_bytes
     monkeypatch.setattr(store, "LOADED_BYTES", 22 * size)
     with open_output(tmp_path) as output:
-        used = [one for pair in pairing.exhaustive(ids, 20) for one in pair]
+        used = [one for pair in orders.exhaustive(ids, 20) for one in pair]
         loaded = list(map(output.store.features, used))
     assert [features.scores[0] for features in loaded] == [one - ids[0] for one in used]
     assert 100 < len(set(loaded)) <= 100 + 80 + 60 + 40 + 20
@@ -288,14 +293,14 @@ def test_numpy_and_zipfile_read_our_npz_files(given_arrays):
 
 
 def test_hloc_pairs_of_any_counts_keep_their_own_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(hloc, "MOST_BLANKS", 3)
+    monkeypatch.setattr(hloc_files, "MOST_BLANKS", 3)
     random = np.random.default_rng(0)
     pairs = [
         MatchedPair((f"é{index % 7}", str(index)), random.integers(-1, 4096, count), random.random(count), 0)
         for index, count in enumerate(random.choice([0, 1, 5, 300, 4096], 60))
     ]
     with open_output(tmp_path) as output:
-        hloc.Hloc().write(Photos(tmp_path, {}, output.store), pairs, output, Progress())
+        hloc.Hloc().write(Photos(PhotoSet(tmp_path, []), {}, output.store), pairs, output, Progress())
     with h5py.File(tmp_path / "matches.h5") as file:
         for pair in pairs:
             group = file["/".join(pair.names)]
@@ -351,7 +356,7 @@ def test_a_store_in_use_damaged_or_from_a_later_release_is_refused(tmp_path):
         assert "another run is using" in refusal()
         assert output.scratch.is_dir()
     path = tmp_path / ".matchserve/store.db"
-    sqlite3.connect(path).execute("PRAGMA user_version = 3").connection.close()
-    assert "format version 3, from a later matchserve" in refusal()
+    sqlite3.connect(path).execute("PRAGMA user_version = 4").connection.close()
+    assert "format version 4, from a later matchserve" in refusal()
     path.write_text("no database" * 100)
     assert "delete it to start afresh" in refusal()

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,8 +15,10 @@ from matchserve.errors import BadImage, InputError, require_one_build
 from matchserve.ordered import in_order
 from matchserve.photo_sets.evaluation import metrics
 from matchserve.photo_sets.evaluation.metrics import Array, Truth
-from matchserve.photo_sets.extraction import extract, read_photo, split_settings
 from matchserve.photo_sets.inputs.pairs_file import ListedPair, read_pairs
+from matchserve.photo_sets.inputs.photo_file import PhotoFile, extract
+from matchserve.photo_sets.inputs.photo_set import Orientation
+from matchserve.photo_sets.model import split_settings
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import Features, Matches
 
@@ -37,6 +39,8 @@ class Score:
     correct: int
     # This is in degrees, or None where no pose was found.
     pose_error: float | None
+    # The detector saw the second photo after this many quarter turns anticlockwise.
+    turns: int
 
 
 def read_ground_truth(path: Path, folder: Path, progress: Progress) -> list[tuple[ListedPair, Truth]]:
@@ -58,8 +62,13 @@ def evaluate(
     folder: Path,
     pairs: Sequence[tuple[ListedPair, Truth]],
     progress: Progress,
+    *,
+    rotation: str = "none",
 ) -> dict[str, Any]:
-    """The report, ready for JSON. Its figures are percentages, each a mean over the pairs."""
+    """The report, ready for JSON. Its figures are percentages, each a mean over the pairs.
+
+    With `rotation` "auto", the second photo of a pair that has no `rot` is turned as `Client.match` would turn it.
+    """
     model, fingerprint = client.identify(model)
     # Published figures come from the pixels that SuperGlue's authors used.
     settings = {"resize_filter": "linear", **settings}
@@ -71,10 +80,18 @@ def evaluate(
         sides = []
         for name, turns in zip(pair.names, pair.turns, strict=True):
             try:
-                sides.append(extract(client, read_photo(folder / name), turns, model, extraction))
+                sides.append(extract(client, PhotoFile(folder / name), Orientation(turns), None, model, extraction))
             except BadImage as error:
                 return name, error.problem
         matches = client.match_features(sides[0], sides[1], model, **matching)
+        if rotation == "auto" and pair.turns == (0, 0) and matches.is_weak:
+            first, second = (folder.absolute() / name for name in pair.names)
+            if turns := client.match(first, second, model, rotation="auto", **settings).turns:
+                pair, sides[1] = (
+                    replace(pair, turns=(0, turns)),
+                    client.extract(second, model, turns=turns, **extraction),
+                )
+                matches = client.match_features(sides[0], sides[1], model, **matching)
         require_one_build(model, fingerprint, matches.fingerprint, *(side.fingerprint for side in sides))
         computed_by.add(matches.computed_by)
         return _score(pair, truth, sides, matches)
@@ -94,6 +111,7 @@ def evaluate(
         "model": model,
         "computed_by": ", ".join(sorted(computed_by)),
         "settings": dict(settings),
+        "rotation": rotation,
         "pairs": len(scores),
         "matches": sum(one.matches for one in scores),
         "auc": {str(limit): 100 * metrics.pose_auc(errors, limit) for limit in AUC_DEGREES},
@@ -112,7 +130,15 @@ def _score(pair: ListedPair, truth: Truth, sides: Sequence[Features], matches: M
     )
     error = metrics.pose_error(rays0, rays1, truth, POSE_PIXELS / fmean([1 / pixel0[0], 1 / pixel1[1]]))
     correct = metrics.count_correct(rays0, rays1, truth)
-    return Score(*pair.names, len(sides[0]), len(sides[1]), len(matches), correct, None if math.isinf(error) else error)
+    return Score(
+        *pair.names,
+        len(sides[0]),
+        len(sides[1]),
+        len(matches),
+        correct,
+        None if math.isinf(error) else error,
+        pair.turns[1],
+    )
 
 
 def _rays(features: Features, points: Array, camera: Array) -> tuple[Array, Array]:

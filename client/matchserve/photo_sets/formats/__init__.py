@@ -1,35 +1,54 @@
 """What a run writes. Each format is a module, imported only when it is chosen."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from matchserve.errors import InputError
+from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.output.folder import OutputFolder
-from matchserve.photo_sets.output.store import ResultStore
-from matchserve.photo_sets.pairing import NamePair, PhotoSet
+from matchserve.photo_sets.output.store import Outline, ResultStore
+from matchserve.photo_sets.pairing.orders import LARGEST_BLOCK, NamePair
 from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.report import verification
+from matchserve.photo_sets.request import PairsRequest
 from matchserve.results import Features, Floats, Indices
 
+# A match may lie this many pixels from its epipolar line, in a picture of the usual size for a detector.
+TOLERANCE_PIXELS, USUAL_LONG_SIDE = 2.0, 1600
 
-@dataclass(frozen=True)
+
+class Side(NamedTuple):
+    """What it takes to verify a photo's matches. The tolerance is in its stored pixels."""
+
+    keypoints: Floats
+    tolerance: float
+
+
 class Photos:
     """The photos that could be read. Their features stay on disk until they are asked for."""
 
-    folder: Path
-    ids: Mapping[str, int]
-    store: ResultStore
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.ids)
+    def __init__(self, photo_set: PhotoSet, ids: Mapping[str, int], store: ResultStore) -> None:
+        self.photo_set, self.ids, self.names, self._store = photo_set, ids, list(ids), store
+        self.side = lru_cache(2 * LARGEST_BLOCK)(self._side)
 
     def features(self, name: str) -> Features:
-        return self.store.features(self.ids[name])
+        return self._store.features(self.ids[name])
 
     def keypoints(self, name: str) -> Floats:
-        return self.store.keypoints(self.ids[name])
+        return self.side(name).keypoints
+
+    def outline(self, name: str) -> Outline:
+        return self._store.outline(self.ids[name])
+
+    def _side(self, name: str) -> Side:
+        outline = self.outline(name)
+        pixel = max(1, outline.view.pixel_size.max(), max(outline.image_size) / USUAL_LONG_SIDE)
+        return Side(self._store.keypoints(self.ids[name]), float(TOLERANCE_PIXELS * pixel))
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,23 @@ class MatchedPair:
     matches0: Indices
     matching_scores0: Floats
     count: int
+    # This is None until the pair has been verified, and 0 if it failed.
+    inliers: int | None = None
+    # A format may keep here what its `verify` found, for its `write`.
+    geometry: Any = None
+
+
+class StalePairs(NamedTuple):
+    pairs: list[NamePair]
+    orientations: dict[str, Orientation]
+
+
+def is_in_folder(request: PairsRequest, name: str) -> bool:
+    """Whether `--features` names this very file of the run's folder, which the run then adds to."""
+    is_same = request.features is not None and request.features.resolve() == (request.out / name).resolve()
+    if is_same and request.overwrite:
+        raise InputError(f"--overwrite would take away {request.features}, which --features reads; leave one out")
+    return is_same
 
 
 class Format:
@@ -48,8 +84,13 @@ class Format:
     files: ClassVar[tuple[str, ...]] = ()
     appended_files: ClassVar[tuple[str, ...]] = ()
     holds_self_pairs: ClassVar[bool] = True
+    can_verify: ClassVar[bool] = verification.IS_POSSIBLE
     # The user chose these, and a folder keeps to one choice.
     options: Mapping[str, Any] = {}
+
+    def features_file(self, request: PairsRequest) -> Path | None:
+        """The file whose features the run takes instead of extracting them."""
+        return request.features
 
     def check(self, names: Sequence[str]) -> None:
         """Refuse photos' names that the format cannot hold, before any work is done."""
@@ -62,20 +103,33 @@ class Format:
     def owns(self, file: str) -> bool:
         return file in self.files or file in self.appended_files
 
-    def pair_files(self, output: OutputFolder, photo_set: PhotoSet | None) -> Iterable[str]:
-        """The existing files that these pairs would replace, or that any of a video's might."""
+    def pair_files(self, output: OutputFolder, names: Sequence[str] | None, pairs: Iterable[NamePair]) -> Iterable[str]:
+        """The existing files that these pairs would replace, or without `names`, any of a video's."""
         return ()
 
     def recognises(self, output: OutputFolder) -> bool:
         """Whether the files that it adds to came from runs into this folder, however they have been edited."""
         return False
 
-    def stale_pairs(self, photos: Photos, output: OutputFolder, *, outdated: bool) -> PhotoSet | None:
+    def stale_pairs(self, photos: Photos, output: OutputFolder, *, outdated: bool) -> StalePairs | None:
         """The pairs in its files that this run must match again, because the build or one of their photos changed."""
         return None
 
     def prepare(self, photos: Photos, output: OutputFolder, progress: Progress) -> None:
         """Skip the photos that it cannot take. This comes before `write`."""
+
+    def finished_pair(self, names: NamePair) -> MatchedPair | None:
+        """A pair that its files hold already, verified, and that need not be matched. Its arrays are empty."""
+        return None
+
+    def verify(self, pair: MatchedPair, first: Side, second: Side) -> MatchedPair:
+        """The pair with its inliers. Many threads call this at once, while `write` is under way."""
+        if not self.can_verify:
+            return pair
+        matched = np.flatnonzero(pair.matches0 >= 0)
+        points = first.keypoints[matched], second.keypoints[pair.matches0[matched]]
+        fit = verification.quick_fit(*points, pair.matching_scores0[matched], max(first.tolerance, second.tolerance))
+        return replace(pair, inliers=fit.agreeing * fit.holds)
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         raise NotImplementedError

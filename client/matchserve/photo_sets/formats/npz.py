@@ -10,13 +10,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import chain, islice
 
 from matchserve.ordered import in_order
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos
 from matchserve.photo_sets.output.folder import OutputFolder
-from matchserve.photo_sets.pairing import LARGEST_BLOCK, NamePair, PhotoSet
+from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import npz_bytes
 
@@ -44,20 +43,17 @@ class Npz(Format):
     def owns(self, file: str) -> bool:
         return file == INDEX or file.endswith(ENDING)
 
-    def pair_files(self, output: OutputFolder, photo_set: PhotoSet | None) -> Iterable[str]:
+    def pair_files(self, output: OutputFolder, names: Sequence[str] | None, pairs: Iterable[NamePair]) -> Iterable[str]:
         present = {path.name for path in output.folder.glob(f"*{ENDING}")}
-        if photo_set is None or not present:
+        if names is None or not present:
             return filter(OF_TWO_FRAMES.fullmatch, present)
-        pairs = photo_set.pairing(photo_set.names, LARGEST_BLOCK)
-        return present.intersection(map(FileNames(photo_set.names).of, pairs))
+        return present.intersection(map(FileNames(names).of, pairs))
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         file_names = FileNames(photos.names)
-        # A photo's keypoints are written many times over.
-        keypoints_of = lru_cache(2 * LARGEST_BLOCK)(photos.keypoints)
 
         def prepared(pair: MatchedPair) -> _File:
-            file, (first, second) = file_names.of(pair.names), map(keypoints_of, pair.names)
+            file, (first, second) = file_names.of(pair.names), map(photos.keypoints, pair.names)
             content = npz_bytes(first, second, pair.matches0, pair.matching_scores0)
             return file, content, [*map(_cell, (*pair.names, file)), str(pair.count)]
 

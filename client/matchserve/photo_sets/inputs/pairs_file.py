@@ -3,28 +3,27 @@
 Every line has one grammar, `ROW`. A name ends at its suffix or its closing quote, so it may hold spaces and commas.
 """
 
-import io
-import json
 import math
 import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from matchserve.errors import InputError
 from matchserve.photo_sets.inputs.folder import SUFFIXES
+from matchserve.photo_sets.inputs.text import text_lines
 from matchserve.photo_sets.progress import Progress
 
 # After the names come two rotations, two 3x3 camera matrices, and a 4x4 pose.
 TRUTH_FIELDS = 36
 # Retrieval tools add a score or a label. More than this is ground truth with something missing.
 MOST_IGNORED_FIELDS = 4
-# Past these a file is no list of pairs, and may be gigabytes of something else.
-LONGEST_LINE, MOST_HEADERS = 1_000_000, 100
+# Past this a file is no list of pairs, and may be gigabytes of something else.
+MOST_HEADERS = 100
 TURN = re.compile(r"[0-3]([.,]0*)?([eE][+-]?0+)?")
 TURN_OR_DEGREES = re.compile(r"[0-3]|-?90|180|270")
 QUOTES, SEPARATOR = "\"'\u2018\u2019\u201c\u201d", r"\s,;|"
@@ -46,14 +45,15 @@ class ListedPair:
     turns: tuple[int, int]
     # Both camera matrices and the pose are here, row by row, if the file gives them.
     truth: tuple[float, ...]
+    has_turns: bool
 
 
-def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]:
-    """Photos that the list names and the folder lacks are reported as skipped."""
-    find = cache(partial(_find, folder))
+def read_pairs(path: Path, folder: Path, progress: Progress, queries: Mapping[str, str] = {}) -> list[ListedPair]:
+    """Photos that the list names and the folder lacks are reported as skipped. `queries` has their spellings."""
+    find = cache(lambda field: _find(folder, field) or queries.get(_relative(folder, field)))
     rows: dict[int, list[str]] = {}
     headers: dict[str, int] = {}
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(text_lines(path, "a pair"), 1):
         row = _split(line)
         # A photo's name may start with #.
         if not line.strip(' \t,;"') or line in headers or (line.startswith("#") and not (row and find(row[0]))):
@@ -83,7 +83,8 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
         try:
             if outside := [name for name in (first, second) if name.startswith(("/", "../"))]:
                 raise InputError(f"names {outside[0]}, which is outside {folder}; give a folder that holds every photo")
-            pairs.append(ListedPair(number, (first, second), *_after_names(rest, has_turns)))
+            turns, truth = _after_names(rest, has_turns)
+            pairs.append(ListedPair(number, (first, second), turns, truth, bool(truth or (has_turns and rest))))
         except InputError as error:
             raise InputError(f"{path}, line {number} {error}") from error
 
@@ -103,34 +104,13 @@ def read_pairs(path: Path, folder: Path, progress: Progress) -> list[ListedPair]
 
 
 def turns_by_photo(pairs: Sequence[ListedPair], path: Path) -> dict[str, int]:
-    """Every photo of the list, in order."""
+    """The `rot` of each photo that has one."""
     turns: dict[str, int] = {}
     for pair in pairs:
         for name, turn in zip(pair.names, pair.turns, strict=True):
-            if turns.setdefault(name, turn) != turn:
+            if pair.has_turns and turns.setdefault(name, turn) != turn:
                 raise InputError(f"{path}, line {pair.line} turns {name} otherwise than before; give it one rotation")
     return turns
-
-
-def _lines(path: Path) -> Iterator[str]:
-    number = 0
-    try:
-        with path.open("rb") as file:
-            # This tells UTF-8 from the UTF-16 that PowerShell and Excel write.
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
-            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE + 1), ""), 1):
-                if len(line) > LONGEST_LINE:
-                    raise InputError(
-                        f"{path}, line {number} is over the limit of {LONGEST_LINE:,} characters; "
-                        "give a text file with a pair on each line"
-                    )
-                # The bytes that could not be decoded fail here, on their own line.
-                line.encode()
-                yield re.sub("[\ufeff\u200b\x1a]", "", line).strip()
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}); give a text file with a pair on each line") from error
-    except UnicodeError as error:
-        raise InputError(f"{path}, line {max(number, 1)} is not UTF-8; save the file as UTF-8 text") from error
 
 
 def _split(line: str) -> list[str]:

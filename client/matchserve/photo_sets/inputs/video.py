@@ -1,6 +1,5 @@
 """Saves a video's frames as photos, since hloc and COLMAP want a file for each."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +9,6 @@ from matchserve.photo_sets.inputs.frames import FRAMES, frame_name
 from matchserve.photo_sets.inputs.truncation import is_truncated
 from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.progress import Progress
-
-# OpenCV reads these when it first opens a video. FFmpeg's own complaints would bury ours.
-os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
 
 with needing("opencv", "reading a video"):
     import cv2

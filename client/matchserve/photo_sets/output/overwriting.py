@@ -4,19 +4,21 @@ A run replaces only what runs wrote and nobody has changed, and a folder never m
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from matchserve.errors import InputError
 from matchserve.photo_sets.formats import Format
 from matchserve.photo_sets.inputs.frames import FRAMES, numbered_frames
+from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.output.folder import BACKUPS, OutputFolder
 from matchserve.photo_sets.output.provenance import UNKNOWN_VIDEO, Provenance, changed_options
-from matchserve.photo_sets.pairing import PhotoSet
+from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
 
-SUMMARY = "run.json"
+# These two describe the last run alone.
+SUMMARY, GRAPH = "run.json", "match_graph.png"
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,17 @@ class OverwritePlan:
         # This becomes true if another build of the model computed the format's files.
         self.is_outdated = False
 
-    def require_free(self, photo_set: PhotoSet | None) -> None:
+    def require_free(self, photo_set: PhotoSet | None, pairs: Iterable[NamePair] = ()) -> None:
         """Refuse to replace the user's own files. `photo_set` is None until a video's frames are saved."""
         output, form = self.output, self.form
         if photo_set and not self._video:
             self._require_other_input(photo_set)
-        wanted = [SUMMARY, *form.files, *form.pair_files(output, photo_set), *self._frames(wanted=True)]
+        wanted = [
+            SUMMARY,
+            *form.files,
+            *form.pair_files(output, photo_set.names if photo_set else None, pairs),
+            *self._frames(wanted=True),
+        ]
         self._replaced = set(filter(output.exists, wanted))
         if self._overwrite:
             return
@@ -70,7 +77,7 @@ class OverwritePlan:
     def require_unmixed(self, model: str, fingerprint: str, settings: Mapping[str, Any]) -> None:
         output, form, old = self.output, self.form, self._provenance
         new = Provenance(model, json.loads(json.dumps(settings)), self._video.digest if self._video else "")
-        recorded = output.recorded()
+        recorded = [name for name in output.recorded() if name != GRAPH]
         mixed = self._incompatible_files(new, recorded)
         self._to_remove = [name for name in mixed if name not in (SUMMARY, *form.files)]
         if old.video == UNKNOWN_VIDEO:
@@ -142,8 +149,8 @@ class OverwritePlan:
         folder = self.output.folder
         if frames := {(folder / name).resolve() for name in self.output.recorded() if name.startswith(f"{FRAMES}/")}:
             for name in photo_set.names:
-                if (photo_set.folder / name).resolve() in frames:
+                if photo_set.path(name).resolve() in frames:
                     raise InputError(
-                        f"{photo_set.folder / name} is a frame that a run into {folder} saved; "
+                        f"{photo_set.path(name)} is a frame that a run into {folder} saved; "
                         "give the video, or choose another --out"
                     )

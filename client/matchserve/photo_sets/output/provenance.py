@@ -34,4 +34,7 @@ def changed_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[
     for name in sorted({*old, *new}):
         if old.get(name) != new.get(name):
             flag = f"--{name.replace('_', '-')}"
-            yield f"{flag} {old[name]}" if name in old else f"the default {flag}"
+            if old.get(name) is True or new.get(name) is True:
+                yield f"a run {'with' if name in old else 'without'} {flag}"
+            else:
+                yield f"{flag} {old[name]}" if name in old else f"the default {flag}"

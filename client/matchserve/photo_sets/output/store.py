@@ -3,24 +3,30 @@
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
+from numpy.typing import NDArray
 
 from matchserve.errors import InputError, MatchserveError
+from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.photo_sets.output.provenance import Provenance
-from matchserve.results import Features, Floats, Indices, Matches, View
+from matchserve.results import Features, Floats, Indices, View
 
 STORE = ".matchserve/store.db"
-FORMAT_VERSION = 2
-FLOATS, INDICES = "<f4", "<i2"
+FORMAT_VERSION = 3
+FLOATS, INDICES, WIDE_INDICES = "<f4", "<i2", "<i4"
+# Descriptors are stored multiplied by this. Those from COLMAP's and hloc's files fit the smaller types without loss.
+DESCRIPTOR_SCALES = {"u1": 512, "<f2": 1, FLOATS: 1}
 # This is less than a GPU server's cache, so that features are dropped here first, and sent again without a miss.
 LOADED_BYTES = 180 * 10**6
 # Python spends this much on a photo's features, even if they have no keypoints.
@@ -44,7 +50,12 @@ VERSION_2 = """
 CREATE TABLE written (name BLOB, digest TEXT, PRIMARY KEY (name, digest)) WITHOUT ROWID;
 CREATE TABLE recipe (id INTEGER PRIMARY KEY, facts TEXT);
 """
-MIGRATIONS = (VERSION_1, VERSION_2)
+# `arrays` has vocabularies and global descriptors as .npy files. A photo's orientation goes by its content's digest.
+VERSION_3 = """
+CREATE TABLE arrays (key TEXT PRIMARY KEY, content BLOB);
+CREATE TABLE orientations (photo BLOB PRIMARY KEY, rot INTEGER, turns INTEGER) WITHOUT ROWID;
+"""
+MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)
 
 # A pair is known by its two features' ids and the settings of the matcher.
 PairKey = tuple[int, int, str]
@@ -105,6 +116,16 @@ def keypoints_digest(keypoints: Floats) -> bytes:
     return hashlib.sha256((np.asarray(keypoints, FLOATS) + 0).tobytes()).digest()
 
 
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What is known of stored features without reading their arrays."""
+
+    keypoints: int
+    loaded_bytes: int
+    image_size: tuple[int, int]
+    view: View
+
+
 class ResultStore:
     """Features by a key that says what they were computed from, and matches by the ids of their features."""
 
@@ -112,7 +133,11 @@ class ResultStore:
         self._database, self._start_flush = database, start_flush
         self._flush, self._unflushed_bytes, self._commit_due = start_flush(), 0, 0.0
         self._loaded: LRUCache[int, Features] = LRUCache(LOADED_BYTES, _size)
-        (self._last_earlier_pair,) = database.execute("SELECT coalesce(max(id), 0) FROM matches").fetchone()
+
+    @staticmethod
+    def key_of(*inputs: object, content: bytes = b"") -> str:
+        """The key of what is computed from these."""
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode() + content).hexdigest()
 
     def _added(self, size: int) -> None:
         """Write to the disk in the background, so that a commit has little to wait for, and commit if it is time."""
@@ -126,19 +151,26 @@ class ResultStore:
     def feature_ids(self) -> dict[str, int]:
         return dict(self._database.execute("SELECT key, id FROM features"))
 
-    def add_features(self, key: str, features: Features) -> int:
+    def add_features(self, key: str, features: Features, *, compact: bool = False) -> int:
+        """`compact` takes the time to look for a smaller type that holds the descriptors exactly."""
         assert features.view
+        dtype, descriptors = FLOATS, features.descriptors
+        for smaller in ("u1", "<f2") if compact else ():
+            with np.errstate(all="ignore"):
+                cast = (features.descriptors * DESCRIPTOR_SCALES[smaller]).astype(smaller)
+            if np.array_equal(cast, features.descriptors * DESCRIPTOR_SCALES[smaller]):
+                dtype, descriptors = smaller, cast
+                break
         facts = {
             "image_size": features.image_size,
             "view_size": features.view.size,
             "view_to_image": features.view.to_image.tolist(),
             "descriptor_width": len(features.descriptors),
+            "descriptor_type": dtype,
             "computed_by": features.computed_by,
         }
-        arrays = [
-            np.ascontiguousarray(array, FLOATS).data
-            for array in (features.keypoints, features.scores, features.descriptors)
-        ]
+        arrays = [np.ascontiguousarray(array, FLOATS).data for array in (features.keypoints, features.scores)]
+        arrays.append(np.ascontiguousarray(descriptors, dtype).data)
         # Two files may hold the same photo.
         is_new = self._database.execute(
             "INSERT OR IGNORE INTO features VALUES (NULL, ?, ?, ?, ?, ?)", (key, json.dumps(facts), *arrays)
@@ -146,26 +178,34 @@ class ResultStore:
         (feature_id,) = self._database.execute("SELECT id FROM features WHERE key = ?", (key,)).fetchone()
         if is_new:
             self._added(_size(features))
-            self._loaded[feature_id] = features
+            self._keep_loaded(feature_id, features)
         return int(feature_id)
 
     def features(self, feature_id: int) -> Features:
         """The same object for as long as it stays loaded, which lets the client send it once."""
-        if feature_id not in self._loaded:
-            self._loaded[feature_id] = self._read_features(feature_id)
-        return self._loaded[feature_id]
+        if feature_id in self._loaded:
+            return self._loaded[feature_id]
+        return self._keep_loaded(feature_id, self._read_features(feature_id))
+
+    def _keep_loaded(self, feature_id: int, features: Features) -> Features:
+        if _size(features) <= LOADED_BYTES:
+            self._loaded[feature_id] = features
+        return features
 
     def _read_features(self, feature_id: int) -> Features:
         query = "SELECT facts, keypoints, scores, descriptors FROM features WHERE id = ?"
         text, *blobs = self._database.execute(query, (feature_id,)).fetchone()
         facts = json.loads(text)
-        keypoints, scores, descriptors = (np.frombuffer(blob, FLOATS) for blob in blobs)
+        dtype = facts.get("descriptor_type", FLOATS)
+        keypoints, scores, descriptors = map(np.frombuffer, blobs, (FLOATS, FLOATS, dtype))
+        if dtype != FLOATS:
+            descriptors = descriptors.astype(np.float32) / DESCRIPTOR_SCALES[dtype]
         return Features(
             keypoints.reshape(-1, 2),
             scores,
             descriptors.reshape(facts["descriptor_width"], len(scores)),
             facts["image_size"],
-            view=View(tuple(facts["view_size"]), np.array(facts["view_to_image"])),
+            view=_view(facts),
             computed_by=facts["computed_by"],
         )
 
@@ -173,22 +213,57 @@ class ResultStore:
         (blob,) = self._database.execute("SELECT keypoints FROM features WHERE id = ?", (feature_id,)).fetchone()
         return np.frombuffer(blob, FLOATS).reshape(-1, 2)
 
-    def largest_features_bytes(self, feature_ids: Iterable[int]) -> int:
-        query = "SELECT length(keypoints) + length(scores) + length(descriptors) FROM features WHERE id = ?"
-        return ENTRY_BYTES + int(max(self._database.execute(query, (one,)).fetchone()[0] for one in feature_ids))
+    def outline(self, feature_id: int) -> Outline:
+        text, size = self._database.execute(
+            "SELECT facts, length(scores) FROM features WHERE id = ?", (feature_id,)
+        ).fetchone()
+        facts, count = json.loads(text), size // 4
+        size = ENTRY_BYTES + 4 * count * (3 + facts["descriptor_width"])
+        return Outline(count, size, tuple(facts["image_size"]), _view(facts))
 
-    def add_matches(self, key: PairKey, matches: Matches) -> None:
-        arrays = matches.matches0.astype(INDICES).tobytes(), matches.matching_scores0.astype(FLOATS).tobytes()
+    def add_matches(self, key: PairKey, matches0: Indices, scores0: Floats) -> None:
+        is_wide = matches0.max(initial=0) > np.iinfo(INDICES).max
+        arrays = matches0.astype(WIDE_INDICES if is_wide else INDICES).tobytes(), scores0.astype(FLOATS).tobytes()
         self._database.execute("INSERT OR IGNORE INTO matches VALUES (NULL, ?, ?, ?, ?, ?)", (*key, *arrays))
         self._added(sum(map(len, arrays)))
 
-    def earlier_matches(self, key: PairKey) -> tuple[Indices, Floats] | None:
-        """From an earlier run only, so the answer stays the same throughout this one."""
-        if not self._last_earlier_pair:
-            return None
-        query = "SELECT partners, confidences FROM matches WHERE first = ? AND second = ? AND settings = ? AND id <= ?"
-        row = self._database.execute(query, (*key, self._last_earlier_pair)).fetchone()
-        return (np.frombuffer(row[0], INDICES).astype(np.int32), np.frombuffer(row[1], FLOATS)) if row else None
+    def last_pair(self) -> int:
+        """Pairs are numbered from 1 as they are added."""
+        return int(self._database.execute("SELECT coalesce(max(id), 0) FROM matches").fetchone()[0])
+
+    def pair_number(self, key: PairKey) -> int | None:
+        row = self._database.execute(
+            "SELECT id FROM matches WHERE first = ? AND second = ? AND settings = ?", key
+        ).fetchone()
+        return int(row[0]) if row else None
+
+    def matches(self, number: int) -> tuple[Indices, Floats]:
+        partners, scores = self._database.execute(
+            "SELECT partners, confidences FROM matches WHERE id = ?", (number,)
+        ).fetchone()
+        dtype = WIDE_INDICES if len(partners) == len(scores) else INDICES
+        return np.frombuffer(partners, dtype).astype(np.int32), np.frombuffer(scores, FLOATS)
+
+    def array(self, key: str) -> NDArray[Any] | None:
+        row = self._database.execute("SELECT content FROM arrays WHERE key = ?", (key,)).fetchone()
+        return np.load(io.BytesIO(row[0])) if row else None
+
+    def add_array(self, key: str, array: NDArray[Any]) -> None:
+        np.save(file := io.BytesIO(), array)
+        self._database.execute("INSERT OR IGNORE INTO arrays VALUES (?, ?)", (key, file.getvalue()))
+        self._added(array.nbytes)
+
+    def orientations(self) -> dict[bytes, Orientation]:
+        return {photo: Orientation(*turns) for photo, *turns in self._database.execute("SELECT * FROM orientations")}
+
+    def set_orientations(self, orientations: Mapping[bytes, Orientation]) -> None:
+        """All of them are kept or none, so that a resumed run settles the same photos together."""
+        with self._database:
+            rows = ((photo, *orientation) for photo, orientation in orientations.items())
+            self._database.executemany("REPLACE INTO orientations VALUES (?, ?, ?)", rows)
+
+    def forget_orientations(self) -> None:
+        self._database.execute("DELETE FROM orientations")
 
     def ids_by_keypoints(self, shift: float = 0.0) -> dict[bytes, int]:
         """By `keypoints_digest`, which shows whether keypoints in a file came from here."""
@@ -223,6 +298,10 @@ class ResultStore:
 def _provenance(database: sqlite3.Connection) -> Provenance:
     row = database.execute("SELECT facts FROM recipe").fetchone()
     return Provenance(**json.loads(row[0])) if row else Provenance()
+
+
+def _view(facts: Mapping[str, Any]) -> View:
+    return View(tuple(facts["view_size"]), np.array(facts["view_to_image"]))
 
 
 def _size(features: Features) -> int:

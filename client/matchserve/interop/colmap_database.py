@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from matchserve.errors import InputError, MatchserveError
+from matchserve.results import Features
 
 # COLMAP 3.8's tables, and the positions as 3.11 has them. Each later version adds what it needs when it opens the file.
 BLOB_TABLE = "INTEGER PRIMARY KEY NOT NULL, rows INTEGER NOT NULL, cols INTEGER NOT NULL, data BLOB"
@@ -42,6 +43,12 @@ ID_LIMIT = 2**31 - 1
 # COLMAP's numbers for a camera among sensors, and for latitude, longitude and altitude.
 CAMERA_SENSOR, WGS84 = 0, 0
 BUSY_SECONDS = 1.0
+# COLMAP puts (0, 0) at the corner of the first pixel, and we put it at the centre.
+HALF_PIXEL = 0.5
+# COLMAP stores SIFT's descriptors as bytes at this scale, and those of the later types as the bytes of floats.
+SIFT_TYPE, SIFT_WIDTH, SIFT_SCALE = 0, 128, 512
+# These configurations of a two-view geometry are of no use to the mapper: undefined, degenerate and a watermark.
+USELESS_CONFIGS = (0, 1, 7)
 
 
 @dataclass(frozen=True)
@@ -76,19 +83,51 @@ class Database:
         rows = self._run("SELECT camera_id, model, width, height, params, prior_focal_length FROM cameras")
         return {camera_id: Camera(*fields) for camera_id, *fields in rows}
 
-    def positions(self) -> dict[int, bytes]:
-        """From the photos' GPS, by image."""
-        key = "image_id" if "image_id" in self._columns["pose_priors"] else "corr_data_id"
-        return dict(self._run(f"SELECT {key}, position FROM pose_priors WHERE coordinate_system = {WGS84}"))
-
     def keypoints(self, image_id: int) -> NDArray[np.float32] | None:
         row = self._run("SELECT rows, cols, data FROM keypoints WHERE image_id = ?", (image_id,)).fetchone()
         return np.frombuffer(row[2] or b"", "<f4").reshape(row[0], max(row[1], 2))[:, :2] if row else None
 
-    def pairs(self) -> set[tuple[int, int]]:
-        """Those with matches or a geometry, each with its lower id first."""
-        rows = self._run("SELECT pair_id FROM matches UNION SELECT pair_id FROM two_view_geometries")
-        return {divmod(pair_id, ID_LIMIT) for (pair_id,) in rows}
+    def described(self) -> list[str]:
+        """The photos that have keypoints and descriptors."""
+        query = "SELECT name FROM images JOIN keypoints USING (image_id) JOIN descriptors USING (image_id)"
+        return [name for (name,) in self._run(f"{query} ORDER BY image_id")]
+
+    def is_described(self) -> bool:
+        """Whether it has keypoints, and descriptors for them all, as COLMAP's own extraction leaves it."""
+        return 0 < len(self.described()) == self._run("SELECT count(*) FROM keypoints").fetchone()[0]
+
+    def descriptor_type(self) -> int:
+        """Before COLMAP 4 there was only SIFT."""
+        query = "SELECT max(type) FROM (SELECT type FROM descriptors LIMIT 1)"
+        found = self._run(query).fetchone()[0] if "type" in self._columns["descriptors"] else None
+        return max(found or SIFT_TYPE, SIFT_TYPE)
+
+    def features(self, name: str) -> Features:
+        """COLMAP keeps no scores. It ranks keypoints by their size, so that serves as one."""
+        query = (
+            "SELECT k.rows, k.cols, k.data, d.cols, d.data, width, height FROM images JOIN cameras USING (camera_id) "
+            "JOIN keypoints AS k USING (image_id) JOIN descriptors AS d USING (image_id) WHERE name = ?"
+        )
+        count, columns, places, width, values, *size = self._run(query, (name,)).fetchone()
+        keypoints = np.frombuffer(places or b"", "<f4").reshape(count, max(columns, 2))
+        descriptors: NDArray[Any] = np.frombuffer(values or b"", "u1").reshape(count, width or SIFT_WIDTH)
+        is_sift = self.descriptor_type() == SIFT_TYPE
+        descriptors = descriptors / np.float32(SIFT_SCALE) if is_sift else descriptors.view("<f4")
+        # After x and y come a scale and an angle, or the four entries of an affine shape, or nothing.
+        scores = np.linalg.norm(keypoints[:, 2::2], axis=1) if columns > 2 else np.ones(count, np.float32)
+        return Features(keypoints[:, :2] - HALF_PIXEL, scores, descriptors.T, (size[0], size[1]))
+
+    def pairs(self) -> dict[tuple[int, int], tuple[int, int]]:
+        """The numbers of matches and of useful inliers of each pair that has either, with its lower id first."""
+        matches = dict(self._run("SELECT pair_id, rows FROM matches"))
+        inliers = dict(self._run(f"SELECT pair_id, rows * (config NOT IN {USELESS_CONFIGS}) FROM two_view_geometries"))
+        return {divmod(key, ID_LIMIT): (matches.get(key, 0), inliers.get(key, 0)) for key in matches | inliers}
+
+    def matches(self, ids: tuple[int, int], *, verified: bool) -> NDArray[np.uint32] | None:
+        """The lower id comes first."""
+        query = f"SELECT data FROM {'two_view_geometries' if verified else 'matches'} WHERE pair_id = ?"
+        row = self._run(query, (ids[0] * ID_LIMIT + ids[1],)).fetchone()
+        return np.frombuffer(row[0] or b"", "<u4").reshape(-1, 2) if row else None
 
     def add_camera(self, camera: Camera) -> int:
         return self._insert("cameras", **vars(camera))
@@ -119,6 +158,15 @@ class Database:
     def add_keypoints(self, image_id: int, keypoints: NDArray[Any]) -> None:
         self._insert("keypoints", image_id=image_id, **_matrix(keypoints, "<f4"))
 
+    def add_descriptors(self, image_id: int, descriptors: NDArray[Any]) -> None:
+        """In the type of those that it has, or as SIFT's. `descriptors` has a column for each keypoint."""
+        kind = self.descriptor_type()
+        rows = np.ascontiguousarray(descriptors.T, "<f4")
+        rows = np.rint(rows * SIFT_SCALE).clip(0, 255).astype("u1") if kind == SIFT_TYPE else rows.view("u1")
+        self._insert(
+            "descriptors", image_id=image_id, type=kind, rows=len(rows), cols=rows.shape[1], data=rows.tobytes()
+        )
+
     def add_pair(self, ids: tuple[int, int], matches: NDArray[Any], geometry: Any) -> None:
         """The lower id comes first. `geometry` is pycolmap's TwoViewGeometry."""
         pair_id = ids[0] * ID_LIMIT + ids[1]
@@ -147,6 +195,8 @@ class Database:
 @contextlib.contextmanager
 def open_database(path: Path, *, writing: bool = False) -> Iterator[Database]:
     """What is written is one transaction, which is kept only if the block ends well. An empty file gets the schema."""
+    if not path.is_file():
+        raise UnusableDatabase(f"{path} is not a file; give a COLMAP database")
     is_new = writing and not path.stat().st_size
     try:
         with contextlib.closing(sqlite3.connect(path, BUSY_SECONDS, isolation_level=None)) as connection:
@@ -160,10 +210,12 @@ def open_database(path: Path, *, writing: bool = False) -> Iterator[Database]:
             raise InputError(f"another program is using {path}; close it, then run this again") from error
         if "disk I/O" in str(error):
             raise MatchserveError(f"cannot use {path} ({error}); check the disk, then run this again") from error
-        raise UnusableDatabase(f"cannot use {path} ({error}); move it, or add --overwrite") from error
+        raise UnusableDatabase(
+            f"cannot use {path} ({error}); give a whole COLMAP database that can be written"
+        ) from error
 
 
-class UnusableDatabase(MatchserveError):
+class UnusableDatabase(InputError):
     """It is damaged, read-only, or not COLMAP's."""
 
 

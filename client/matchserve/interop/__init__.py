@@ -1,0 +1,1 @@
+"""Reads and writes other programs' features and matches: `matchserve.interop.hloc` and `matchserve.interop.colmap`."""

@@ -1,0 +1,30 @@
+"""Finds each photo's mask as COLMAP does: that of abc/012.jpg is abc/012.jpg.png, or else abc/012.png."""
+
+import os
+import posixpath
+from pathlib import Path
+
+from matchserve.errors import InputError
+from matchserve.photo_sets.inputs.photo_set import PhotoSet
+from matchserve.photo_sets.progress import Progress, some_of
+
+
+def find_masks(folder: Path, photo_set: PhotoSet, progress: Progress) -> dict[str, Path]:
+    """A photo without one is used whole, with a note."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder; give --masks one that holds NAME.png for each photo NAME")
+    # Among the photos, 012.png is a photo.
+    is_apart = folder.resolve() != photo_set.folder.resolve()
+    masks = {}
+    for name in photo_set.names:
+        stems = [name, posixpath.splitext(name)[0]] if is_apart else [name]
+        paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in (".png", ".PNG"))
+        # A broken link is a mask that cannot be read, and must not pass for no mask.
+        if path := next(filter(os.path.lexists, paths), None):
+            masks[name] = path
+    missing = [name for name in photo_set.names if name not in masks]
+    if not masks:
+        raise InputError(f"{folder} has no mask for any photo; that of {missing[0]} must be {folder / missing[0]}.png")
+    if missing:
+        progress.note(f"No mask in {folder}, so used whole: {some_of(missing)}")
+    return masks

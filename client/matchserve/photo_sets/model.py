@@ -1,0 +1,76 @@
+"""The model that a run uses, with the settings that follow from the user's, the model's and the folder's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from matchserve.client import Client
+from matchserve.errors import InputError
+from matchserve.matcher import IN_FLIGHT
+from matchserve.photo_sets.output.folder import OutputFolder
+from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.request import PairsRequest
+from matchserve.results import Features
+
+BATCHES_IN_FLIGHT = 4
+SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
+# A reconstruction needs more keypoints than one pair does. These are hloc's and COLMAP's own counts.
+LEARNED_KEYPOINTS, SIFT_KEYPOINTS = 4096, 8192
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of `Client.extract`, and those of `Client.match_features`."""
+    matching = {name: value for name, value in settings.items() if name == "match_threshold"}
+    return {name: value for name, value in settings.items() if name not in matching}, matching
+
+
+class ServedModel:
+    """`recorded` are the settings that a folder keeps to, and `used` adds those that the model chooses itself."""
+
+    def __init__(
+        self, client: Client, name: str | None, request: PairsRequest, output: OutputFolder, progress: Progress
+    ) -> None:
+        self.client = client
+        self.name, self.fingerprint = client.identify(name)
+        self.in_flight = request.in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.name))
+        self.info = info = client.describe(self.name)
+        settings = dict(request.settings)
+        # Of another program's features, this many are matched.
+        self.import_limit: int = min(settings.get("max_keypoints", info.keypoint_limit), info.keypoint_limit)
+
+        # Before these two had defaults of their own here, a folder recorded them only if the user gave them.
+        earlier = output.store.provenance()
+        goes_on = not request.overwrite and earlier.model in (None, self.name)
+        goes_on &= earlier.settings is not None or bool(output.recorded())
+        lacking = {"max_keypoints", "rotation"}.difference(earlier.settings or ()) if goes_on else set()
+        kept = []
+        if "max_keypoints" not in settings:
+            if "max_keypoints" in lacking:
+                kept.append(f"{info.max_keypoints} keypoints")
+            else:
+                wanted = SIFT_KEYPOINTS if info.extractor == "sift" else LEARNED_KEYPOINTS
+                settings["max_keypoints"] = min(wanted, info.keypoint_limit)
+        self.extraction, self.matching = split_settings(settings)
+        if info.needs_turning:
+            if "rotation" not in lacking or request.rotation == "auto":
+                settings["rotation"] = request.rotation or "auto"
+            elif request.rotation is None:
+                kept.append("--rotation none")
+        if kept:
+            progress.note(
+                f"{output.folder} was made with earlier defaults, and keeps them: {' and '.join(kept)}. "
+                "For today's, choose another --out, or add --overwrite"
+            )
+        self.turns_photos = settings.get("rotation") == "auto"
+        self.recorded = settings | ({"masks": True} if request.masks else {})
+        defaults = {name: getattr(info, name) for name in SETTINGS}
+        self.used = {**defaults, "rotation": "none", "masks": False, **self.recorded}
+        if request.masks and not info.takes_masks:
+            raise InputError(f"{self.name} takes no masks, as it was built; run `{info.rebuild_command}`, and serve it")
+
+    def require_matching_settings(self) -> None:
+        """This matches two empty sets of features, which costs nothing, and fails if the matcher refuses a setting."""
+        nothing = np.zeros((self.info.descriptor_width, 0), np.float32)
+        empty = Features(nothing[:2].T, nothing[0], nothing, (1, 1))
+        self.client.match_features(empty, empty, self.name, **self.matching)

@@ -1,0 +1,1 @@
+"""Which photos to match with which. `chooser.py` combines the ways that the others provide."""

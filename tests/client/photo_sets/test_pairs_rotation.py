@@ -1,0 +1,213 @@
+"""`matchserve pairs --rotation auto`, with a learned model on a survey whose strips were flown both ways."""
+
+import json
+import signal
+import sqlite3
+import subprocess
+import time
+from contextlib import closing
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from matchserve import Client
+from matchserve.photo_sets.output.store import STORE
+from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
+from matchserve.photo_sets.rotation.solving import choose_turns
+from matchserve_builder.build import build
+from matchserve_server.launch.server import running_server
+from support import authors, scene
+from support.counting import requests_to
+from support.in_process import matchserve_here
+from support.running import COMMAND
+from support.sets import files_in, index_of, run_pairs, save_aerial, summary_of
+
+MODEL, SIZE = "xfeat", (288, 224)
+OPTIONS = f"--model={MODEL}", "--max-keypoints=400"
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    build(MODEL, folder := tmp_path_factory.mktemp(MODEL), weights=authors.weights_of(MODEL), engine="onnxruntime")
+    with running_server(folder) as server:
+        yield server.url
+
+
+@pytest.fixture
+def fly(tmp_path, greys):
+    def save(headings):
+        """One strip of three photos for each heading. The result maps each photo's pixels to the ground's."""
+        return {
+            (name := f"{strip}-{step}.jpg"): save_aerial(
+                tmp_path / "photos" / name, greys[0], (300 + 50 * step, 210 + 40 * strip), heading, SIZE
+            )
+            for (strip, heading), step in product(enumerate(headings), range(3))
+        }
+
+    return save
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def pairs(url, tmp_path, out):
+    return partial(run_pairs, url, tmp_path / "photos", out, *OPTIONS)
+
+
+def correct_matches(out, to_ground):
+    counts = {}
+    for pair, path in index_of(out).items():
+        with np.load(path) as saved:
+            matched = saved["matches"] >= 0
+            points = saved["keypoints0"][matched], saved["keypoints1"][saved["matches"][matched]]
+        first, second = (np.c_[xy, np.ones(len(xy))] @ to_ground[name].T for name, xy in zip(pair, points, strict=True))
+        counts[pair] = np.count_nonzero(np.linalg.norm(first - second, axis=1) < 3)
+    return counts
+
+
+@pytest.mark.parametrize("way", ["--nearby=3", "--similar=3", "--exhaustive"])
+def test_strips_at_any_heading_are_matched_in_stored_pixels(pairs, fly, out, way):
+    to_ground = fly([40, 225, 50])
+    assert "Turned 3 of 9 photos" in pairs(way).stdout
+    assert summary_of(out)["turns"] == {name: 2 * (name[0] == "1") for name in to_ground}
+    counts = correct_matches(out, to_ground)
+    assert sum(first[0] != second[0] and "1" in (first[0], second[0]) for first, second in counts) >= 5
+    assert min(counts.values()) > 30
+
+
+def test_an_upright_set_gives_the_same_matches_for_one_small_extraction_more(
+    pairs, url, fly, out, tmp_path, monkeypatch
+):
+    names = fly([0, 5])
+    calls, extract = [], Client.extract
+    monkeypatch.setattr(Client, "extract", lambda *given, **named: calls.append(named) or extract(*given, **named))
+    pairs("--nearby=3")
+    assert sorted("resize" in named for named in calls) == [False] * len(names) + [True] * len(names)
+    run_pairs(url, tmp_path / "photos", tmp_path / "plain", *OPTIONS, "--nearby=3", "--rotation=none")
+    turned, plain = files_in(out), files_in(tmp_path / "plain")
+    assert [json.loads(one.pop("run.json"))["settings"]["rotation"] for one in (turned, plain)] == ["auto", "none"]
+    assert turned == plain
+
+
+def test_a_stored_turn_never_changes_and_a_listed_one_wins(pairs, fly, out, tmp_path, greys):
+    fly([90])
+    pairs("--exhaustive", "--format=hloc")
+    # The newcomers are more, and still it is they who turn.
+    fly([90, 0, 0])
+    assert "Replaced" not in pairs("--nearby=3", "--format=hloc").stderr
+    assert [*summary_of(out)["turns"].values()] == [0] * 3 + [1] * 6
+    save_aerial(tmp_path / "new/q.jpg", greys[0], (350, 250), 180, SIZE)
+    pairs("--similar=2", "--queries", tmp_path / "new", "--format=hloc")
+    assert (summary_of(out)["turns"]["new/q.jpg"], summary_of(out)["verified_pairs"]) == (3, 2)
+
+    (tmp_path / "list.txt").write_text("0-0.jpg 1-0.jpg 2 0\n0-1.jpg 0-2.jpg\n0-1.jpg 0-0.jpg")
+    pairs("--pairs", tmp_path / "list.txt", "--out", tmp_path / "listed")
+    assert summary_of(tmp_path / "listed")["turns"] == {"0-0.jpg": 2, "1-0.jpg": 0, "0-1.jpg": 2, "0-2.jpg": 2}
+
+
+def test_a_folder_made_with_the_earlier_defaults_keeps_them(url, fly, out, tmp_path, client):
+    fly([0, 180])
+    arguments = url, tmp_path / "photos", out, f"--model={MODEL}", "--sequential=1", "--format=colmap"
+    default = client.describe(MODEL).max_keypoints
+    run_pairs(*arguments, f"--max-keypoints={default}", "--rotation=none")
+    # An earlier release recorded only the settings that it was given.
+    with closing(sqlite3.connect(out / STORE)) as connection, connection:
+        connection.execute("UPDATE recipe SET facts = json_set(facts, '$.settings', json('{}'))")
+    before = (out / "database.db").read_bytes()
+    assert f"keeps them: {default} keypoints and --rotation none" in run_pairs(*arguments).stderr
+    assert (out / "database.db").read_bytes() == before
+    assert "the default --rotation" in run_pairs(*arguments, "--rotation=auto", status=2).stderr
+    run_pairs(*arguments, "--overwrite")
+    assert summary_of(out)["settings"].items() >= {"max_keypoints": 4096, "rotation": "auto"}.items()
+
+
+def test_killed_in_each_stage_and_resumed(url, fly, out, tmp_path):
+    (tmp_path / "masks").mkdir()
+    for name in fly([0, 180, 90]):
+        Image.fromarray(np.tile(np.arange(SIZE[0]) > 30, (SIZE[1], 1))).save(tmp_path / "masks" / f"{name}.png")
+    (tmp_path / "new").mkdir()
+    (tmp_path / "photos/1-1.jpg").rename(tmp_path / "new/q.jpg")
+    ways = "--similar=2", "--nearby=2", "--masks", tmp_path / "masks", "--format=colmap", "--in-flight=1"
+    # The stops are among the previews, among the trials of turns, and then in the run with queries.
+    stops = [(f"{MODEL}~direct", 25), (f"{MODEL}_matcher", 15), (f"{MODEL}_matcher", 3)]
+    for more, own_stops in ((), stops[:2]), (("--queries", tmp_path / "new"), stops[2:]):
+        run_pairs(url, tmp_path / "photos", tmp_path / "unbroken", *OPTIONS, *ways, *more)
+        command = [*COMMAND, "pairs", tmp_path / "photos", f"--url={url}", "--out", out, *OPTIONS, *ways, *more]
+        for model, requests in own_stops:
+            target = requests_to(url, model) + requests
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                while requests_to(url, model) < target and process.poll() is None:
+                    time.sleep(0.01)
+                process.kill()
+            assert process.returncode == -signal.SIGKILL
+        run_pairs(url, tmp_path / "photos", out, *OPTIONS, *ways, *more)
+        assert files_in(out) == files_in(tmp_path / "unbroken")
+
+
+def test_eval_turns_a_photo_only_when_asked(url, room, tmp_path):
+    (first, pose0), (second, pose1) = list(room[1].items())[2:4]
+    Image.open(room[0] / first).save(tmp_path / first)
+    Image.open(room[0] / second).rotate(180).save(tmp_path / second)
+    pose = np.diag([-1, -1, 1, 1]) @ pose1 @ np.linalg.inv(pose0)
+    numbers = [*scene.CAMERA.flat, *scene.CAMERA.flat, *pose.flat]
+    (tmp_path / "pairs.txt").write_text(" ".join(map(str, [first, second, 0, 0, *numbers])))
+    arguments = "eval", tmp_path, "--pairs", tmp_path / "pairs.txt", f"--url={url}", *OPTIONS, "--json"
+    plain, turned = (json.loads(matchserve_here(*arguments, *more).stdout) for more in ([], ["--rotation=auto"]))
+    assert [report["per_pair"][0]["turns"] for report in (plain, turned)] == [0, 2]
+    assert turned["precision"] > 70 > 35 > plain["precision"]
+
+
+@given(st.floats(-179, 179), st.floats(0.6, 1.6))
+@settings(max_examples=20)
+def test_the_angle_is_found_among_mostly_wrong_matches(degrees, zoom):
+    random = np.random.default_rng(0)
+    cosine, sine = zoom * np.cos(np.radians(degrees)), zoom * np.sin(np.radians(degrees))
+    points = random.uniform(0, 600, (300, 2))
+    # Anticlockwise on the screen takes a point on the right upwards, to a smaller y.
+    turned = (points - 300) @ np.array([[cosine, -sine], [sine, cosine]]) + 300 + random.normal(0, 2, (300, 2))
+    turned[60:] = random.uniform(0, 600, (240, 2))
+    angle = fit_angle(points, turned, 600)
+    assert abs(wrapped(angle.degrees - degrees)) < 2
+    assert 50 <= angle.support < 70
+
+
+def test_false_matches_of_an_upside_down_photo_lose_to_the_true_ones():
+    assert clear_winner([Angle(2, 74), Angle(0, 0), Angle(178, 300), Angle(0, 5)]).degrees == 178
+    assert clear_winner([Angle(2, 74), Angle(178, 80)]) is None
+    assert clear_winner([Angle(44, 74), Angle(46, 80)]).support == 80
+
+
+@given(st.floats(0, 360), st.integers(0, 99))
+@settings(max_examples=20)
+def test_turns_survive_wrong_angles_at_any_heading(heading, seed):
+    random = np.random.default_rng(seed)
+    true = {
+        f"{x}{y}": heading + 90 * random.integers(4) + random.uniform(-12, 12) for x, y in product(range(5), repeat=2)
+    }
+    near = [
+        (a, b)
+        for a, b in product(true, true)
+        if a < b and all(abs(int(i) - int(j)) < 2 for i, j in zip(a, b, strict=True))
+    ]
+    angles = {(a, b): Angle(wrapped(true[b] - true[a]), 60) for a, b in near}
+    for index in random.choice(len(near), 4):
+        angles[near[index]] = Angle(wrapped(angles[near[index]].degrees + 180), 25)
+    turns = choose_turns(list(true), ["22"], angles, near)
+    assert turns["22"] == 0
+    assert max(abs(wrapped(true[name] + 90 * turns[name] - true["22"])) for name in true) < 25
+
+
+def test_a_walk_round_an_object_is_left_upright_but_for_the_photo_that_is_turned():
+    """Seen from above, the ground turns a little from each photo to the next, and that adds up."""
+    names = list(map(str, range(36)))
+    near = [(names[index], names[(index + step) % 36]) for index in range(36) for step in (1, 2, 3)]
+    angles = {(a, b): Angle(5 + 90 * ((b == "7") - (a == "7")), 80) for a, b in near[::3]}
+    assert choose_turns(names, [], angles, near) == dict.fromkeys(names, 0) | {"7": 3}
