@@ -92,13 +92,13 @@ class Worker:
         process, self._process, self._is_ready = self._process, None, False
         if process is None:
             return
-        process.stdin.close()
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(SECONDS_TO_STOP)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        process.stdin.close()
         self._answers.close()
 
 
