@@ -42,9 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=RESIZE_FILTERS,
         help="how to shrink: linear gives SuperGlue's authors' pixels (default: area, and linear for eval)",
     )
-    parser.add_argument("--max-keypoints", type=int, metavar="N", help="for each image, up to 8192")
-    parser.add_argument("--keypoint-threshold", type=float, metavar="T", help="the weakest keypoint to keep")
-    parser.add_argument("--match-threshold", type=float, metavar="T", help="the confidence that a match must exceed")
+    parser.add_argument(
+        "--max-keypoints", type=int, metavar="N", help="for each image, up to 8192 (default: the model's)"
+    )
+    parser.add_argument(
+        "--keypoint-threshold", type=float, metavar="T", help="the weakest keypoint to keep (default: the model's)"
+    )
+    parser.add_argument(
+        "--match-threshold",
+        type=float,
+        metavar="T",
+        help="the confidence that a match must exceed (default: the model's)",
+    )
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for a request (default: 600)")
 
 

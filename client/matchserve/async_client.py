@@ -67,6 +67,7 @@ class AsyncClient:
         await asyncio.to_thread(self._client.close)
 
     models = _awaitable(Client.models)
+    describe = _awaitable(Client.describe)
     identify = _awaitable(Client.identify)
     max_batch_size = _awaitable(Client.max_batch_size)
     match = _awaitable(Client.match)

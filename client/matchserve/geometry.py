@@ -1,4 +1,4 @@
-"""The homography or fundamental matrix that most matches agree on, from OpenCV's MAGSAC++."""
+"""The homography, fundamental or essential matrix that most matches agree on, from OpenCV's MAGSAC++."""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from matchserve.errors import InputError
 from matchserve.extras import needing
+from matchserve.pose import Matrix, find_essential, relative_pose
 
 # Between unrelated photos, up to 5 and 10 matches agree by chance. 15 is COLMAP's floor too.
-FEWEST_INLIERS = {"homography": 8, "fundamental": 15}
+FEWEST_INLIERS = {"homography": 8, "fundamental": 15, "essential": 15}
 # Chance agreement grows with the number of matches. Under these shares, RANSAC would seldom find a true model anyway.
-LEAST_SHARE = {"homography": 0.1, "fundamental": 0.25}
+LEAST_SHARE = {"homography": 0.1, "fundamental": 0.25, "essential": 0.25}
 # These thresholds are in the detector's pixels.
-DEFAULT_PIXELS = {"homography": 3.0, "fundamental": 1.5}
+DEFAULT_PIXELS = {"homography": 3.0, "fundamental": 1.5, "essential": 1.5}
 CONFIDENCE, MOST_ITERATIONS = 0.9999, 10_000
 
 
@@ -25,13 +26,18 @@ class Geometry:
 
     Attributes:
         matrix: 3x3, in the stored images' pixels, with x1 ~ H x0 or x1' F x0 = 0. It is None without a model.
+            An essential matrix is for normalised coordinates, which are the pixels times the inverse camera matrix.
         inliers: Whether each match fits it, row for row with `points0` and `points1`.
+        rotation, translation: With an essential matrix, the 3x3 R and the t of length 1 that take a point from camera
+            0's frame to camera 1's, as R X + t. Otherwise None.
     """
 
     kind: str
     matrix: NDArray[np.float64] | None
     inliers: NDArray[np.bool_]
     threshold: float
+    rotation: Matrix | None = None
+    translation: Matrix | None = None
 
     @property
     def num_inliers(self) -> int:
@@ -42,9 +48,10 @@ class Geometry:
         return self.matrix is not None
 
     def __str__(self) -> str:
-        model = "homography" if self.kind == "homography" else "fundamental matrix"
+        model = "homography" if self.kind == "homography" else f"{self.kind} matrix"
         if self:
-            return f"{self.num_inliers} of {len(self.inliers)} matches fit a {model} within {self.threshold:.3g} px"
+            one = f"an {model}" if self.kind == "essential" else f"a {model}"
+            return f"{self.num_inliers} of {len(self.inliers)} matches fit {one} within {self.threshold:.3g} px"
         needed = _inliers_needed(self.kind, len(self.inliers))
         return f"no {model}: of {len(self.inliers)} matches, fewer than {needed} agree on one"
 
@@ -59,11 +66,23 @@ class Geometry:
             "threshold": self.threshold,
             "num_inliers": self.num_inliers,
             "inliers": self.inliers.tolist(),
+            **{name: array.tolist() for name, array in pose_of(self).items()},
         }
 
 
+def pose_of(geometry: Geometry) -> dict[str, Matrix]:
+    """The rotation and the translation by name, if it has them."""
+    parts = {"rotation": geometry.rotation, "translation": geometry.translation}
+    return {name: array for name, array in parts.items() if array is not None}
+
+
 def estimate(
-    kind: str, points0: NDArray[Any], points1: NDArray[Any], threshold: float | None, pixel_size: float = 1.0
+    kind: str,
+    points0: NDArray[Any],
+    points1: NDArray[Any],
+    threshold: float | None,
+    pixel_size: float = 1.0,
+    cameras: Matrix | None = None,
 ) -> Geometry:
     """`pixel_size` is the most stored pixels that one of the detector's spans. The default threshold follows it."""
     with needing("opencv", "verifying matches"):
@@ -71,6 +90,10 @@ def estimate(
 
     if kind not in FEWEST_INLIERS:
         raise InputError(f"there is no geometry {kind!r}; choose from {', '.join(FEWEST_INLIERS)}")
+    if kind == "essential" and cameras is None:
+        raise InputError("an essential matrix needs the cameras' intrinsics; give them, or verify a fundamental one")
+    if kind != "essential" and cameras is not None:
+        raise InputError(f"intrinsics are for an essential matrix; verify that, or leave them out for a {kind} one")
     if threshold is None:
         # Enlarging a photo makes its keypoints no more exact.
         threshold = DEFAULT_PIXELS[kind] * max(1.0, pixel_size)
@@ -83,9 +106,12 @@ def estimate(
         return nothing
     find: Any = cv2.findHomography if kind == "homography" else cv2.findFundamentalMat
     try:
-        matrix, mask = find(
-            points0, points1, cv2.USAC_MAGSAC, threshold, confidence=CONFIDENCE, maxIters=MOST_ITERATIONS
-        )
+        if cameras is None:
+            matrix, mask = find(
+                points0, points1, cv2.USAC_MAGSAC, threshold, confidence=CONFIDENCE, maxIters=MOST_ITERATIONS
+            )
+        else:
+            matrix, mask = find_essential(points0, points1, cameras, threshold, CONFIDENCE, MOST_ITERATIONS)
     except cv2.error:
         # OpenCV asserts on some degenerate points, where on others it returns no model.
         return nothing
@@ -94,8 +120,10 @@ def estimate(
     inliers = mask.ravel().astype(bool)
     # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
     distinct = min(len(np.unique(points[inliers], axis=0)) for points in (points0, points1))
-    is_supported = distinct >= FEWEST_INLIERS[kind] and inliers.sum() >= _inliers_needed(kind, len(inliers))
-    return Geometry(kind, matrix, inliers, threshold) if is_supported else nothing
+    if distinct < FEWEST_INLIERS[kind] or inliers.sum() < _inliers_needed(kind, len(inliers)):
+        return nothing
+    pose = (None, None) if cameras is None else relative_pose(matrix, points0[inliers], points1[inliers], cameras)
+    return Geometry(kind, matrix, inliers, threshold, *pose)
 
 
 def _inliers_needed(kind: str, matches: int) -> int:

@@ -65,13 +65,32 @@ def encode(image: ImageLike, label: str) -> bytes:
     elif isinstance(image, bytes | bytearray | memoryview):
         encoded = bytes(image)
     elif isinstance(image, Image.Image | SupportsArray):
-        encoded = _encode_pixels(*_pixels_of(image, label), label)
+        encoded = _encode_pixels(*pixels_of(image, label))
     else:
         raise BadImage(label, f"has type {type(image).__name__}; give a path, the bytes of a file, or an array")
     if not encoded:
         raise BadImage(label, "is empty; give an image file")
     _require_within_limit(len(encoded), label)
     return encoded
+
+
+def pixels_of(image: Image.Image | SupportsArray, label: str) -> tuple[NDArray[Any], int]:
+    """8-bit grey or RGB pixels, and their EXIF orientation."""
+    array, orientation = _pixels_of(image, label)
+    return _eight_bit(_channels_last(array, label), label), orientation
+
+
+def copied(image: Any) -> Any:
+    """An image that its owner can no longer change. What cannot be copied is left to be refused in its turn."""
+    with contextlib.suppress(*UNREADABLE):
+        if isinstance(image, bytearray | memoryview):
+            return bytes(image)
+        if isinstance(image, Image.Image):
+            # A copy would lose a TIFF's tags.
+            return encode(image, "image")
+        if isinstance(image, SupportsArray):
+            return np.array(as_array(image))
+    return image
 
 
 def mask_file(mask: ImageLike, label: str) -> ImageLike:
@@ -186,8 +205,7 @@ def as_array(image: Any) -> NDArray[Any]:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
-def _encode_pixels(array: NDArray[Any], orientation: int, label: str) -> bytes:
-    pixels = _eight_bit(_channels_last(array, label), label)
+def _encode_pixels(pixels: NDArray[Any], orientation: int) -> bytes:
     # Compressing is slow, so it is kept for what would not fit without. PNG adds a little to each row.
     fits = pixels.nbytes < MAX_IMAGE_BYTES * 0.99
     # PGM costs next to nothing.

@@ -1,25 +1,29 @@
 """The methods of a client and of a loaded model. They check arguments and build results around a transport."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from matchserve.errors import BadImage, InputError
+from matchserve.feature_forms import is_record
+from matchserve.fitting import Fitter, restored
 from matchserve.images import ImageLike, label_of, mask_file
 from matchserve.model_info import ModelInfo, model_info
-from matchserve.results import Features, Matches
-from matchserve.streaming.pairs import Pair, PairStream
-from matchserve.streaming.server_cache import ServerCache
-from matchserve.tensors import as_inputs, as_parameters, feature_tensors, features_from, matches_between, matches_from
+from matchserve.results import Features, Matches, as_features
+from matchserve.streaming.pairs import FeaturesLike, Pair, PairStream
+from matchserve.tensors import as_inputs, as_parameters, features_from, matches_between, matches_from
 from matchserve.transport.protocol import Parameters, Tensors, Transport
 from matchserve.transport.retries import Deadline
 
 DEFAULT_TIMEOUT = 120.0
 IN_FLIGHT = 32
+# What a model takes is asked again after this long, in case it has been rebuilt.
+DESCRIPTION_SECONDS = 30
 
 Resize = int | Sequence[int]
 Self = TypeVar("Self", bound="Matcher")
@@ -30,6 +34,7 @@ class Matcher(ABC):
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._timeout = timeout
+        self._described: dict[str | None, tuple[ModelInfo, float]] = {}
 
     @abstractmethod
     def _transport(self) -> Transport: ...
@@ -54,8 +59,8 @@ class Matcher(ABC):
 
     def match(
         self,
-        image0: ImageLike,
-        image1: ImageLike,
+        image0: ImageLike | FeaturesLike,
+        image1: ImageLike | FeaturesLike,
         model: str | None = None,
         *,
         resize: Resize | None = None,
@@ -72,6 +77,7 @@ class Matcher(ABC):
 
         Args:
             image0, image1: Each is a path, the bytes of a file, a Pillow image, or an array of grey or RGB pixels.
+                Either may be `Features` instead, and then no turn is tried.
             model: One of `models()`. It may be left out where the server has only one.
             resize: -1 to keep the size, the length of the long side, or (width, height). By default, only an image
                 over 1600 pixels long is shrunk. Keypoints are in the stored image's pixels whatever this is.
@@ -86,8 +92,21 @@ class Matcher(ABC):
             timeout: The seconds that this call may take.
         """
         settings = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold, match_threshold)
-        given = {"image0": image0, "image1": image1} | _masks(mask0=mask0, mask1=mask1)
-        return matches_from(*self._send_images(model, given, settings | as_parameters(rotation=rotation), timeout))
+        settings |= as_parameters(rotation=_checked(rotation))
+        given: dict[str, Any] = {"image0": image0, "image1": image1}
+        if not any(map(is_record, given.values())):
+            return matches_from(*self._send_images(model, given | _masks(mask0=mask0, mask1=mask1), settings, timeout))
+        extraction = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold)
+        deadline, sides = self._deadline(timeout), []
+        for side, (image, mask) in enumerate(zip(given.values(), (mask0, mask1), strict=True)):
+            if not is_record(image):
+                image = self._extract_side(model, side, image, mask, extraction, deadline.remaining)
+            elif mask is not None:
+                raise InputError(f"mask{side} is for an image; give it to `extract`, or index the features instead")
+            sides.append(image)
+        return self.match_features(
+            sides[0], sides[1], model, match_threshold=match_threshold, timeout=deadline.remaining
+        )
 
     def extract(
         self,
@@ -119,18 +138,26 @@ class Matcher(ABC):
 
     def match_features(
         self,
-        features0: Features,
-        features1: Features,
+        features0: FeaturesLike,
+        features1: FeaturesLike,
         model: str | None = None,
         *,
         match_threshold: float | None = None,
         timeout: float | None = None,
     ) -> Matches:
-        """Match `features0` to `features1`, each of up to 8192 keypoints. The other arguments are those of `match`."""
-        inputs = feature_tensors(features0, 0) | feature_tensors(features1, 1)
-        settings = as_parameters(match_threshold=match_threshold)
-        model, answer = self._transport().send_features(model, inputs, settings, self._deadline(timeout))
-        return matches_between(features0, features1, model, answer)
+        """Match `features0` to `features1`, each a `Features` or a dictionary that makes one.
+
+        Past the model's `keypoint_limit`, only the best keypoints are matched, with a warning. The result's indices
+        are those of the arrays given. The other arguments are those of `match`.
+        """
+        settings, deadline = as_parameters(match_threshold=match_threshold), self._deadline(timeout)
+        fitter = self._fitter(model, timeout)
+        first, second = (
+            fitter.fit(as_features(features0, "features0"), 0),
+            fitter.fit(as_features(features1, "features1"), 1),
+        )
+        model, answer = self._transport().send_features(model, first.sent, second.sent, settings, deadline)
+        return restored(matches_between(first.sent, second.sent, model, answer), first, second)
 
     def match_many(
         self,
@@ -146,14 +173,17 @@ class Matcher(ABC):
         timeout: float | None = None,
         in_flight: int = IN_FLIGHT,
         on_error: Callable[[Pair, InputError], object] | None = None,
+        same_thread: bool = False,
     ) -> Generator[Matches, None, None]:
-        """Yield the matches of each pair, in order. It raises if the model's build changes among the features.
+        """Yield each pair's matches in order, as they are ready. It raises if the build changes among the features.
 
         Args:
             pairs: Each side is an image, which is copied as it is read, or `Features`, which are sent only once.
             timeout: The seconds that each request may take.
             in_flight: The most pairs that are read ahead.
             on_error: It is given a bad pair and its error, and that pair yields nothing. Without it, the pair raises.
+            same_thread: Reads `pairs` in the caller's thread, as a source that uses SQLite needs. A result may then
+                wait for the next pair. Otherwise, anything but a collection is read in a thread of its own.
 
         The other arguments are those of `match`.
         """
@@ -162,16 +192,15 @@ class Matcher(ABC):
         deadline = partial(self._deadline, timeout)
         settings = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold)
         matching = as_parameters(match_threshold=match_threshold)
-        of_images = settings | matching | as_parameters(rotation=rotation)
+        of_images = settings | matching | as_parameters(rotation=_checked(rotation))
         stream = PairStream(
             lambda two: matches_from(*self._send_images(model, two, of_images, timeout)),
-            lambda one: features_from(*self._send_images(model, one, settings, timeout)),
-            ServerCache(
-                lambda keys: self._transport().send_keys(model, keys, matching, deadline()),
-                partial(self.max_batch_size, model, timeout=timeout),
-            ),
+            lambda side, image: self._extract_side(model, side, image, None, settings, timeout),
+            self._transport().copied,
+            self._fitter(model, timeout),
+            self._transport().feature_cache(model, matching, deadline),
         )
-        return stream.run(pairs, int(in_flight), deadline().seconds, on_error)
+        return stream.run(pairs, int(in_flight), deadline().seconds, on_error, same_thread=same_thread)
 
     def identify(self, model: str | None = None, *, timeout: float | None = None) -> tuple[str, str]:
         """The name of `model`, and the fingerprint that its answers carry, which all the servers must share."""
@@ -197,8 +226,33 @@ class Matcher(ABC):
             # A model knows an image only by the name of its argument.
             raise BadImage(label_of(given.get(error.image), error.image), error.problem) from error
 
+    def _extract_side(
+        self, model: str | None, side: int, image: Any, mask: Any, settings: Parameters, timeout: float | None
+    ) -> Features:
+        try:
+            return features_from(*self._send_images(model, {"image": image} | _masks(mask=mask), settings, timeout))
+        except BadImage as error:
+            label = f"{error.image}{side}" if error.image in ("image", "mask") else error.image
+            raise BadImage(label, error.problem) from error
+
+    def _fitter(self, model: str | None, timeout: float | None) -> Fitter:
+        def described_lately() -> ModelInfo:
+            if not (known := self._described.get(model)) or time.monotonic() > known[1]:
+                known = self.describe(model, timeout=timeout), time.monotonic() + DESCRIPTION_SECONDS
+                self._described[model] = known
+            return known[0]
+
+        return Fitter(described_lately)
+
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else timeout)
+
+
+def _checked(rotation: object) -> object:
+    """None would be left out of the request, and so mean the opposite of the default that it means elsewhere."""
+    if rotation is None:
+        raise InputError("rotation is None; give auto or none")
+    return rotation
 
 
 def _masks(**masks: ImageLike | None) -> dict[str, ImageLike]:

@@ -1,10 +1,12 @@
 """Runs a stream of jobs side by side, in batches where they allow it, and gives their results in order."""
 
 import contextlib
+import contextvars
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -17,6 +19,8 @@ BATCHES_AT_ONCE = 8
 NEW_BYTES_AT_ONCE = 128 * 10**6
 # A live source must not keep its jobs waiting for a batch to fill.
 FILLING_SECONDS = 0.02
+# A caller who stops early may then close the source, so a read that is under way gets this long to end.
+LAST_READ_SECONDS = 1.0
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -67,10 +71,7 @@ class Window(Generic[Item, Result]):
                     failure = error
                     break
                 self._add(job, time.monotonic() - start)
-                while self._running and (
-                    self._running_weight + self._filling.weight >= self._at_once
-                    or (not self._filling.items and self._running[0][1].done())
-                ):
+                while self._running and (self._is_full or (not self._filling.items and self._running[0][1].done())):
                     yield from self._oldest()
             self._submit()
             while self._running:
@@ -79,6 +80,10 @@ class Window(Generic[Item, Result]):
                 raise failure
         finally:
             self._pool.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._running_weight + self._filling.weight >= self._at_once
 
     def _add(self, job: Job[Item], waited_seconds: float) -> None:
         if len(self._filling.items) >= job.largest_batch:
@@ -115,6 +120,68 @@ class Window(Generic[Item, Result]):
         batch, future = self._running.popleft()
         self._running_weight = sum(other.weight for other, _ in self._running)
         return zip(batch.items, future.result(), strict=True)
+
+
+class LiveWindow(Window[Item, Result]):
+    """It reads the jobs in a thread of its own, so that no result waits for a source that is waiting itself."""
+
+    def __init__(self, call: Callable[[list[Item]], Sequence[Result]], at_once: int, backlog_seconds: float) -> None:
+        super().__init__(call, at_once, backlog_seconds)
+        # It guards the batches, and is told when they change or either side ends.
+        self._changed = threading.Condition()
+        self._has_ended, self._failure = False, list[BaseException]()
+
+    def run(self, jobs: Iterable[Job[Item]]) -> Generator[tuple[Item, Result], None, None]:
+        reader = threading.Thread(
+            target=contextvars.copy_context().run, args=(self._read, jobs), name="matchserve-pairs", daemon=True
+        )
+        reader.start()
+        try:
+            while future := self._next_future():
+                wait([future])
+                with self._changed:
+                    outcomes = self._oldest()
+                    self._changed.notify_all()
+                yield from outcomes
+            if self._failure:
+                raise self._failure.pop()
+        finally:
+            self._end()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            # The garbage collector may close this generator from any thread.
+            if reader is not threading.current_thread():
+                reader.join(LAST_READ_SECONDS)
+
+    def _next_future(self) -> Future[Sequence[Result]] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._running or self._filling.items or self._has_ended)
+            # A batch fills only while there is another to wait for.
+            if self._has_ended or not self._running:
+                self._submit()
+            return self._running[0][1] if self._running else None
+
+    def _read(self, jobs: Iterable[Job[Item]]) -> None:
+        try:
+            start = time.monotonic()
+            for job in jobs:
+                with self._changed:
+                    if not self._has_ended:
+                        self._add(job, time.monotonic() - start)
+                        self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._has_ended or not self._is_full)
+                    if self._has_ended:
+                        break
+                start = time.monotonic()
+        except BaseException as error:
+            # The jobs that came before it still get their results.
+            self._failure.append(error)
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        with self._changed:
+            self._has_ended = True
+            self._changed.notify_all()
 
 
 def in_order(call: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> Generator[Result, None, None]:

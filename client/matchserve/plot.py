@@ -17,6 +17,7 @@ from matchserve.results import Floats, Matches, inliers_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.collections import Collection
+    from matplotlib.figure import Figure
 
 FORMATS = ("png", "jpg", "jpeg", "pdf", "svg")
 # These are inches. Both photos get the same height, and together this width.
@@ -38,21 +39,29 @@ def plot_format(path: PathLike) -> str:
 
 
 def plot_matches(
-    image0: ImageLike, image1: ImageLike, matches: Matches, path: PathLike, geometry: Geometry | None = None
-) -> None:
-    """Draw `matches` over `image0` and `image1` to `path`, coloured by confidence or by their fit to `geometry`."""
+    image0: ImageLike,
+    image1: ImageLike,
+    matches: Matches,
+    path: PathLike | None = None,
+    geometry: Geometry | None = None,
+) -> "Figure | None":
+    """Draw `matches` over `image0` and `image1`, coloured by confidence or by their fit to `geometry`.
+
+    The picture is written to `path`. Without one, it is returned as a Matplotlib figure, which a notebook shows.
+    """
     from matplotlib.collections import LineCollection
     from matplotlib.colors import ListedColormap
-    from matplotlib.figure import Figure
 
-    kind = plot_format(path)
+    from matchserve.notebook import ShownFigure
+
+    kind = None if path is None else plot_format(path)
     photo0, points0 = _upright(image0, matches.keypoints0, matches.image_size0, "image0")
     photo1, points1 = _upright(image1, matches.keypoints1, matches.image_size1, "image1")
     photos, points = (photo0, photo1), (points0, points1)
     aspects = [photo.width / photo.height for photo in photos]
     height = min((WIDTH - GAP) / sum(aspects), TALLEST)
     left = (WIDTH - GAP - height * sum(aspects)) / 2
-    figure = Figure(figsize=(WIDTH, height + FOOTER), dpi=DOTS_PER_INCH)
+    figure = ShownFigure(figsize=(WIDTH, height + FOOTER), dpi=DOTS_PER_INCH)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height + FOOTER, 0), autoscale_on=False)
     axes.set_axis_off()
 
@@ -84,8 +93,11 @@ def plot_matches(
         _confidence_scale(axes, dots, middle)
     else:
         _inlier_legend(axes, geometry, middle)
+    if path is None:
+        return figure
     with replacing(path) as file:
         figure.savefig(file, format=kind)
+    return None
 
 
 def _confidence_scale(axes: "Axes", dots: "Collection", middle: float) -> None:

@@ -1,6 +1,6 @@
 """Features and matches. Positions are (x, y) in the stored image's pixels, with (0, 0) the centre of the first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from matchserve import npz
 from matchserve.errors import InputError
+from matchserve.feature_forms import as_columns, is_record, parts_of, without_batch_axis
 from matchserve.files import PathLike, replacing
-from matchserve.geometry import Geometry, estimate
+from matchserve.geometry import Geometry, estimate, pose_of
 from matchserve.images import as_array
+from matchserve.pose import cameras_from
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
@@ -40,42 +42,80 @@ class View:
         return np.asarray((keypoints - self.to_image[:, 2]) @ np.linalg.inv(self.to_image[:, :2]).T, np.float32)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Features:
-    """One image's `keypoints` (N, 2), `scores` (N,), `descriptors` (D, N) and `image_size` (width, height).
+    """One image's features. It holds read-only copies of the arrays, so the caller may reuse its own.
 
-    It holds read-only copies of the arrays, so the caller may reuse its own.
+    Args:
+        keypoints: (N, 2). Or all the features in one dictionary, as LightGlue, kornia, XFeat and hloc have them.
+        scores: (N,). Without them, `has_scores` is false and each is 1, which only SuperGlue's matcher minds.
+        descriptors: (D, N). In a dictionary, or after a batch axis, they may be (N, D) too.
+        image_size: (width, height).
+        view, model, computed_by, fingerprint: `extract` sets these. With the view, `match_features` gives what
+            `match` gives at the same resize.
+
+    Each array may be a PyTorch tensor, and may have a batch axis of 1 in front.
     """
 
     keypoints: Floats
     scores: Floats
     descriptors: Floats
     image_size: tuple[int, int]
-    # `extract` sets these. With the view, `match_features` gives what `match` gives at the same resize.
-    view: View | None = None
-    model: str | None = None
-    computed_by: str | None = None
-    fingerprint: str | None = None
+    view: View | None
+    model: str | None
+    computed_by: str | None
+    fingerprint: str | None
+    has_scores: bool
 
-    def __post_init__(self) -> None:
-        keypoints, scores, descriptors, size = (
-            _numbers(name, getattr(self, name)) for name in ("keypoints", "scores", "descriptors", "image_size")
-        )
+    def __init__(
+        self,
+        keypoints: Any,
+        scores: ArrayLike | None = None,
+        descriptors: ArrayLike | None = None,
+        image_size: ArrayLike | None = None,
+        view: View | None = None,
+        model: str | None = None,
+        computed_by: str | None = None,
+        fingerprint: str | None = None,
+        has_scores: bool = True,
+    ) -> None:
+        if from_record := is_record(keypoints):
+            given = zip((None, scores, descriptors, image_size), parts_of(keypoints), strict=True)
+            keypoints, scores, descriptors, image_size = (part if own is None else own for own, part in given)
+        if descriptors is None or image_size is None:
+            name = "descriptors" if descriptors is None else "image_size"
+            raise InputError(f"these features have no {name}; give Features(..., {name}=...) too")
+        keypoints = without_batch_axis(_numbers("keypoints", keypoints), 2)
+        size = without_batch_axis(_numbers("image_size", image_size), 1)
         if keypoints.size == 0:
             keypoints = keypoints.reshape(0, 2)
         if keypoints.ndim != 2 or keypoints.shape[1] != 2:
             raise InputError(f"keypoints has shape {keypoints.shape}; give (N, 2), an x and a y for each")
         count = len(keypoints)
+        has_scores = scores is not None and (has_scores or bool((as_array(scores) != 1).any()))
+        scores = without_batch_axis(_numbers("scores", np.ones(count) if scores is None else scores), 1)
+        descriptors = _numbers("descriptors", descriptors)
+        if from_record or descriptors.ndim == 3:
+            descriptors = as_columns(without_batch_axis(descriptors, 2), count)
         if scores.shape != (count,):
             raise InputError(f"scores has shape {scores.shape}; give ({count},), one for each keypoint")
         if descriptors.ndim != 2 or descriptors.shape[1] != count:
             hint = ": transpose them" if descriptors.ndim == 2 and len(descriptors) == count else ""
             raise InputError(f"descriptors has shape {descriptors.shape}; give (D, {count}), a column a keypoint{hint}")
         if size.shape != (2,) or not ((size >= 1) & (size < 2**31) & (size == np.floor(size))).all():
-            raise InputError(f"image_size is {self.image_size!r}; give (width, height) in whole pixels")
-        for name, value in ("keypoints", keypoints), ("scores", scores), ("descriptors", descriptors):
-            object.__setattr__(self, name, value)
-        object.__setattr__(self, "image_size", (int(size[0]), int(size[1])))
+            raise InputError(f"image_size is {image_size!r}; give (width, height) in whole pixels")
+        # The class is frozen.
+        vars(self).update(
+            keypoints=keypoints,
+            scores=scores,
+            descriptors=descriptors,
+            image_size=(int(size[0]), int(size[1])),
+            view=view,
+            model=model,
+            computed_by=computed_by,
+            fingerprint=fingerprint,
+            has_scores=has_scores,
+        )
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """A copy goes through the constructor, so that its arrays are read-only too."""
@@ -84,9 +124,35 @@ class Features:
     def __len__(self) -> int:
         return len(self.keypoints)
 
+    def __getitem__(self, chosen: slice | ArrayLike) -> "Features":
+        """The features that a mask of N booleans, an array of indices or a slice picks."""
+        try:
+            index = chosen if isinstance(chosen, slice) else without_batch_axis(as_array(chosen), 1)
+            rows = np.arange(len(self))[index if isinstance(index, slice) or index.size else slice(0)]
+            if rows.ndim != 1:
+                raise IndexError("this is no row of indices")
+        except IndexError as error:
+            raise InputError(
+                f"cannot choose from {len(self)} keypoints ({error}); give a boolean for each, indices or a slice"
+            ) from error
+        keypoints, scores, descriptors = self.keypoints[rows], self.scores[rows], self.descriptors[:, rows]
+        return replace(self, keypoints=keypoints, scores=scores, descriptors=descriptors)
+
+    # Python would otherwise iterate by `__getitem__`, and NumPy would take it for a sequence.
+    __iter__ = None
+
     def __repr__(self) -> str:
         width, height = self.image_size
-        return f"<Features: {len(self)} keypoints with {len(self.descriptors)}-wide descriptors in {width}x{height}>"
+        found = f"{len(self)} keypoints with {len(self.descriptors)}-wide descriptors in {width}x{height}"
+        return f"<Features: {found}{', no scores' * (not self.has_scores)}{f', by {self.model}' * bool(self.model)}>"
+
+
+def as_features(value: object, label: str) -> Features:
+    if isinstance(value, Features):
+        return value
+    if not is_record(value):
+        raise InputError(f"{label} is a {type(value).__name__}; give a matchserve.Features, or a dictionary of them")
+    return Features(value)
 
 
 def _numbers(name: str, value: ArrayLike) -> Floats:
@@ -150,10 +216,7 @@ class Matches:
         return int(np.count_nonzero(self.matches0 >= 0))
 
     def __repr__(self) -> str:
-        return (
-            f"<Matches: {len(self)} between {len(self.keypoints0)} and {len(self.keypoints1)} keypoints, "
-            f"by {self.model} ({self.computed_by})>"
-        )
+        return f"<Matches: {summary_of(self, '')}, by {self.model} ({self.computed_by})>"
 
     @property
     def points0(self) -> Floats:
@@ -172,7 +235,7 @@ class Matches:
 
     @property
     def num_coherent(self) -> int:
-        """About how many matches agree with the matches around them. Between unrelated photos that is next to none."""
+        """About how many matches agree with the matches around them. Between unrelated photos, few do."""
         from matchserve_runtime.coherence import coherence
 
         return coherence(self.points0, self.points1).matches
@@ -184,22 +247,31 @@ class Matches:
 
         return is_weak(self.num_coherent, min(len(self.keypoints0), len(self.keypoints1)))
 
-    def verify(self, kind: str, *, threshold: float | None = None) -> Geometry:
-        """Find the matrix of `kind` "homography" or "fundamental" that most matches fit within `threshold` pixels."""
+    def verify(self, kind: str, *, threshold: float | None = None, intrinsics: ArrayLike | None = None) -> Geometry:
+        """Find the matrix that most matches fit.
+
+        Args:
+            kind: "homography", "fundamental", or "essential", which gives the relative pose too.
+            threshold: The largest error of an inlier, in the stored images' pixels.
+            intrinsics: For "essential", a 3x3 camera matrix or (fx, fy, cx, cy), in the stored image's pixels. It is
+                one for both images, or a pair of them.
+        """
+        cameras = None if intrinsics is None else cameras_from(intrinsics, (self.image_size0, self.image_size1))
         # Where the resize is not known, it is taken to be the default.
         pixel_size = self.pixel_size or max(*self.image_size0, *self.image_size1) / DEFAULT_LONG_SIDE
-        return estimate(kind, self.points0, self.points1, threshold, pixel_size)
+        return estimate(kind, self.points0, self.points1, threshold, pixel_size, cameras)
 
     def save(self, path: PathLike, geometry: Geometry | None = None) -> None:
-        """Write to `path` the .npz file of SuperGlue's own script, with the inliers and matrix of any `geometry`."""
-        verified: dict[str, NDArray[Any]] = {}
+        """Write to `path` the .npz file of SuperGlue's own script, with any turn, and what any `geometry` holds."""
+        extras: dict[str, NDArray[Any]] = {"turns": np.array(self.turns)} if self.turns else {}
         if geometry is not None:
-            verified["inliers"] = np.zeros(len(self.matches0), bool)
-            verified["inliers"][self.matches0 >= 0] = inliers_of(self, geometry)
+            extras["inliers"] = np.zeros(len(self.matches0), bool)
+            extras["inliers"][self.matches0 >= 0] = inliers_of(self, geometry)
             if geometry.matrix is not None:
-                verified[geometry.kind] = geometry.matrix
+                extras[geometry.kind] = geometry.matrix
+            extras |= pose_of(geometry)
         with replacing(path) as file:
-            file.write(npz_bytes(self.keypoints0, self.keypoints1, self.matches0, self.matching_scores0, **verified))
+            file.write(npz_bytes(self.keypoints0, self.keypoints1, self.matches0, self.matching_scores0, **extras))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists and numbers, for JSON."""
@@ -209,11 +281,16 @@ class Matches:
         return {"format_version": JSON_FORMAT_VERSION, "num_matches": len(self), **fields}
 
 
-def clearly_beats(coherent: int, other: int) -> bool:
+def summary_of(matches: Matches, noun: str = " matches") -> str:
+    turn = f", with image 1 turned {90 * matches.turns} degrees anticlockwise" * bool(matches.turns)
+    return f"{len(matches)}{noun} between {len(matches.keypoints0)} and {len(matches.keypoints1)} keypoints{turn}"
+
+
+def clearly_beats(coherent: int, other: int, fewer_keypoints: int = 0) -> bool:
     """Whether a result with so many coherent matches should replace one with the `other` number."""
     from matchserve_runtime import coherence
 
-    return coherence.clearly_beats(coherent, other)
+    return coherence.clearly_beats(coherent, other, fewer_keypoints)
 
 
 def inliers_of(matches: Matches, geometry: Geometry) -> NDArray[np.bool_]:

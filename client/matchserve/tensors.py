@@ -35,8 +35,6 @@ def _text(setting: object) -> str:
 
 def feature_tensors(features: Features, side: int) -> Tensors:
     """The inputs for one side of a batch of one pair."""
-    if not isinstance(features, Features):
-        raise InputError(f"features{side} is a {type(features).__name__}; give a matchserve.Features")
     view = features.view
     return {
         f"keypoints{side}": (view.from_image(features.keypoints) if view else features.keypoints)[None],

@@ -8,12 +8,13 @@ import numpy as np
 from matchserve_runtime import rotation
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.description import needs_turning
+from matchserve_runtime.devices import Pending
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.mask_file import read_mask
 from matchserve_runtime.imaging.photos import Photo, open_photo
 from matchserve_runtime.imaging.views import View, view_of
-from matchserve_runtime.pipeline import Matched, Pipeline
+from matchserve_runtime.pipeline import Matched, Pipeline, Side
 from matchserve_runtime.settings import AUTO, EXTRACTION, MATCHING, TURNING_A_PAIR, TURNING_ONE, Settings, Turning
 from matchserve_runtime.store.manifest import Manifest
 
@@ -25,7 +26,7 @@ Opener = Callable[[Settings, str], Photo]
 @dataclass(frozen=True)
 class Call:
     # It has one photo to extract, or two sides to match.
-    sides: Sequence[Photo | Features]
+    sides: Sequence[Side]
     settings: Settings
     tries_turns: bool = False
 
@@ -58,14 +59,18 @@ def _photo(files: Mapping[str, File | Opener], suffix: str, settings: Settings, 
     return photo.masked(read_mask(bytes(mask), photo.view.image_size, f"mask{suffix}"))
 
 
-def run_calls(pipeline: Pipeline, calls: Sequence[Call]) -> list[Tensors | Exception]:
+def submit_calls(pipeline: Pipeline, calls: Sequence[Call]) -> Pending[list[Tensors | Exception]]:
     """The outputs of each call, with a batch axis. Descriptors are of the type that the matcher takes."""
     # Both are queued before either is waited for.
     photos = [(x.sides[0], x.settings) for x in calls if len(x.sides) == 1 and isinstance(x.sides[0], Photo)]
     extracting = pipeline.extract(photos)
     matching = pipeline.match([(x.sides[0], x.sides[1], x.settings) for x in calls if len(x.sides) == 2])
-    results = {1: iter(extracting.result()), 2: iter(matching.result())}
-    return [_outputs(pipeline, call, next(results[len(call.sides)])) for call in calls]
+
+    def finish() -> list[Tensors | Exception]:
+        results = {1: iter(extracting.result()), 2: iter(matching.result())}
+        return [_outputs(pipeline, call, next(results[len(call.sides)])) for call in calls]
+
+    return Pending(finish)
 
 
 def _outputs(pipeline: Pipeline, call: Call, result: object) -> Tensors | Exception:

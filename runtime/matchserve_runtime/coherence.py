@@ -12,12 +12,15 @@ from matchserve_runtime.arrays import Array
 
 # Of a match's nearest NEIGHBOURS, AGREEING must give the same turn and scale within TOLERANCE.
 NEIGHBOURS, AGREEING, TOLERANCE = 8, 3, 0.25
-# Of more matches than this, an even sample is judged.
-SAMPLE = 512
+# Of more matches than this, an even sample is judged. That also thins out the small clusters that agree by chance.
+SAMPLE = 256
 # A result is weak with fewer coherent matches than this count, or than this share of the lesser number of keypoints.
 WEAK_COUNT, WEAK_SHARE = 50, 0.2
-# One result clearly beats another with this many times its coherent matches, and this many more.
-WINNING_FACTOR, WINNING_MARGIN = 1.5, 15
+# One result clearly beats another with three times its coherent matches, or with 1.5 times and WIDE_MARGIN more. Small
+# counts are noisy, and those of a hard upright pair can double under a turn. It always needs WINNING_MARGIN more.
+WINNING_MARGIN, WIDE_MARGIN = 15, 60
+# Of mutual nearest neighbours' keypoints, up to this share are coherent by chance. The margin is at least that.
+CHANCE_SHARE = 0.015
 
 
 class Coherence(NamedTuple):
@@ -52,8 +55,9 @@ def is_weak(coherent: int, fewer_keypoints: int) -> bool:
     return coherent < max(WEAK_COUNT, WEAK_SHARE * fewer_keypoints)
 
 
-def clearly_beats(coherent: int, other: int) -> bool:
-    return coherent >= max(WINNING_FACTOR * other, other + WINNING_MARGIN)
+def clearly_beats(coherent: int, other: int, fewer_keypoints: int) -> bool:
+    is_ahead = coherent >= 3 * other or coherent >= max(1.5 * other, other + WIDE_MARGIN)
+    return is_ahead and coherent >= other + max(WINNING_MARGIN, CHANCE_SHARE * fewer_keypoints)
 
 
 def _squared_distances(points: Array) -> Array:

@@ -1,6 +1,6 @@
 """Finds the quarter turn of a pair's second photo under which a learned model matches it.
 
-    upright -> weak? -> all four turns, small -> a turn leads? -> that turn in full -> it clearly beats upright?
+    upright -> weak? -> all four turns, small -> any turn near the lead? -> those in full -> one clearly beats upright?
 
 At each "no", the upright result stands.
 """
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from matchserve_runtime.coherence import SAMPLE, Coherence, clearly_beats, coherence, is_weak
+from matchserve_runtime.coherence import SAMPLE, WINNING_MARGIN, Coherence, clearly_beats, coherence, is_weak
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
@@ -18,10 +18,10 @@ from matchserve_runtime.model import takes_colour
 from matchserve_runtime.pipeline import Matched, Pipeline, succeeded
 from matchserve_runtime.settings import Settings
 
-# Turns are tried on views of at most this long side, with at most this many keypoints.
-TRIAL_SIDE, TRIAL_KEYPOINTS = 512, 512
-# A turn with fewer coherent matches in its trial is not worth a full run.
-FEWEST_IN_TRIAL = 6
+# Turns are tried on views of at most this long side, with the larger of this count and this share of the keypoints.
+TRIAL_SIDE, TRIAL_KEYPOINTS, TRIAL_SHARE = 512, 512, 0.25
+# A turn is worth a full run with this many coherent matches in its trial, and this share of the leader's.
+FEWEST_IN_TRIAL, SHARE_OF_LEADER = 6, 0.7
 # Every pair is judged, and a sample of this size settles it for a good one in a fraction of a millisecond.
 QUICK_SAMPLE = 96
 
@@ -41,15 +41,17 @@ def best_turn(pipeline: Pipeline, upright: Attempt) -> Attempt:
     if _is_good(upright.matched, QUICK_SAMPLE) or _is_good(upright.matched, SAMPLE):
         return upright
     try:
-        if not (turns := _leading_turn(pipeline, upright)):
-            return upright
-        second = turned(upright.second, turns, upright.settings)
-        matched = succeeded(pipeline.match([(upright.first, second, upright.settings)]).result()[0])
+        seconds = {k: turned(upright.second, k, upright.settings) for k in _promising_turns(pipeline, upright)}
+        results = pipeline.match([(upright.first, second, upright.settings) for second in seconds.values()]).result()
+        matched = dict(zip(seconds, map(succeeded, results), strict=True))
     except BadInput:
         # A user's own model may refuse the other sizes.
         return upright
-    wins = clearly_beats(_coherence(matched).matches, _coherence(upright.matched).matches)
-    return upright._replace(second=second, matched=matched, turns=turns) if wins else upright
+    counts = {turns: _coherence(pair).matches for turns, pair in matched.items()}
+    best = max(counts, key=counts.__getitem__, default=0)
+    if best and clearly_beats(counts[best], _coherence(upright.matched).matches, _fewer_keypoints(upright.matched)):
+        return upright._replace(second=seconds[best], matched=matched[best], turns=best)
+    return upright
 
 
 def turned(photo: Photo, turns: int, settings: Settings) -> Photo:
@@ -61,7 +63,11 @@ def turned(photo: Photo, turns: int, settings: Settings) -> Photo:
 def _is_good(matched: tuple[Matched, Matched], sample: int) -> bool:
     """A model that matches in spite of a turn does better still without it, so such matches do not count."""
     found = _coherence(matched, sample)
-    return not is_weak(found.matches - found.turned, min(len(side.keypoints) for side in matched))
+    return not is_weak(found.matches - found.turned, _fewer_keypoints(matched))
+
+
+def _fewer_keypoints(matched: tuple[Matched, Matched]) -> int:
+    return min(len(side.keypoints) for side in matched)
 
 
 def _coherence(matched: tuple[Matched, Matched], sample: int = SAMPLE) -> Coherence:
@@ -70,17 +76,18 @@ def _coherence(matched: tuple[Matched, Matched], sample: int = SAMPLE) -> Cohere
     return coherence(first.keypoints[has_partner], second.keypoints[first.matches[has_partner]], sample)
 
 
-def _leading_turn(pipeline: Pipeline, upright: Attempt) -> int:
-    """Upright takes part, so that like is compared with like, and it wins a tie."""
-    if not all(len(side.keypoints) for side in upright.matched):
-        return 0
-    settings = replace(upright.settings, max_keypoints=min(upright.settings.max_keypoints, TRIAL_KEYPOINTS))
+def _promising_turns(pipeline: Pipeline, upright: Attempt) -> list[int]:
+    """Upright takes part in the trial, so that like is compared with like."""
+    if _fewer_keypoints(upright.matched) < WINNING_MARGIN:
+        return []
+    most = upright.settings.max_keypoints
+    settings = replace(upright.settings, max_keypoints=min(most, max(TRIAL_KEYPOINTS, round(TRIAL_SHARE * most))))
     first, second = (_for_trial(pipeline, photo, settings) for photo in (upright.first, upright.second))
     photos = [first, *(second.turned(turns) for turns in range(4))]
     features: Sequence[Features] = list(map(succeeded, pipeline.extract([(x, settings) for x in photos]).result()))
     results = pipeline.match([(features[0], other, settings) for other in features[1:]]).result()
     counts = [_coherence(succeeded(result)).matches for result in results]
-    return counts.index(max(counts)) if max(counts) >= FEWEST_IN_TRIAL else 0
+    return [turns for turns in (1, 2, 3) if counts[turns] >= max(FEWEST_IN_TRIAL, SHARE_OF_LEADER * max(counts))]
 
 
 def _for_trial(pipeline: Pipeline, photo: Photo, settings: Settings) -> Photo:

@@ -123,14 +123,11 @@ BAD_FEATURES = {
     "descriptors1 holds NaN": lambda f: spoilt(f, "descriptors", np.nan),
     "keypoints1 holds NaN or infinite": lambda f: spoilt(f, "keypoints", np.inf),
     "scores1 holds NaN": lambda f: spoilt(f, "scores", np.nan),
-    "8193 keypoints, over the limit of 8192": (
-        lambda f: Features(np.ones((8193, 2)), np.ones(8193), np.ones((256, 8193)), (9, 9))
-    ),
     "overflow the matcher": lambda f: dataclasses.replace(f, descriptors=f.descriptors * 1e30),
     "transpose them": lambda f: dataclasses.replace(f, descriptors=f.descriptors.T),
     "scores has shape": lambda f: dataclasses.replace(f, scores=f.scores[1:]),
     "image_size is": lambda f: dataclasses.replace(f, image_size=(0, 480)),
-    "features1 is a dict": vars,
+    "features1 is a list": lambda f: [f.keypoints],
 }
 
 

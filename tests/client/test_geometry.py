@@ -1,5 +1,6 @@
 """`Matches.verify`, `match --verify` and their plot."""
 
+import io
 import json
 from itertools import combinations
 
@@ -13,6 +14,7 @@ from PIL import Image, ImageColor
 from matchserve import InputError, plot, plot_matches
 from matchserve.geometry import estimate
 from support import scene
+from support.in_process import matchserve_here
 from support.running import matchserve
 
 KINDS = ["homography", "fundamental"]
@@ -41,6 +43,44 @@ def test_the_fundamental_matrix_holds_for_true_points(client, room):
     lines = first @ geometry.matrix.T
     distances = np.abs((lines * second / second[:, 2:]).sum(axis=1)) / np.hypot(*lines[:, :2].T)
     assert np.median(distances) < 1
+
+
+def test_the_essential_matrix_gives_the_true_pose(client, url, room, tmp_path):
+    folder, poses = room
+    # Cutting and enlarging the second view gives it a camera of its own.
+    second = cv2.resize(cv2.imread(str(folder / "view2.png"))[20:, 40:], None, fx=1.5, fy=1.5)
+    camera = np.array([[1.5, 0, 0.25 - 60], [0, 1.5, 0.25 - 30], [0, 0, 1]]) @ scene.CAMERA
+    cv2.imwrite(str(tmp_path / "second.png"), second)
+    pair, truth = (
+        (folder / "view0.png", tmp_path / "second.png"),
+        poses["view2.png"] @ np.linalg.inv(poses["view0.png"]),
+    )
+    matches = client.match(*pair, "sift")
+    geometry = matches.verify("essential", intrinsics=(scene.CAMERA, camera))
+    assert geometry.num_inliers > 0.8 * len(matches) > 100
+    assert np.degrees(np.linalg.norm(cv2.Rodrigues(geometry.rotation.T @ truth[:3, :3])[0])) < 1
+    assert geometry.translation @ truth[:3, 3] / np.linalg.norm(truth[:3, 3]) > np.cos(np.radians(1.5))
+
+    flags = [f"--intrinsics={k[0, 0]},{k[1, 1]},{k[0, 2]},{k[1, 2]}" for k in (scene.CAMERA, camera)]
+    flags += ["--url", url, "--model", "sift", "--verify", "essential", "--out", tmp_path / "m.npz"]
+    assert "fit an essential matrix" in matchserve_here("match", *pair, *flags).stdout
+    with np.load(tmp_path / "m.npz") as saved:
+        assert {name: saved[name].tolist() for name in ("rotation", "translation")}.items() < geometry.to_dict().items()
+    for intrinsics, message in [
+        (None, "needs the cameras' intrinsics"),
+        (scene.CAMERA, "differ in size"),
+        ([camera, camera.T], "image 1 are no camera's"),
+        ([(1.1, 1.1, 0.5, 0.5)] * 2, "in the stored image's pixels"),
+        (520, "give a 3x3 camera matrix"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            matches.verify("essential", intrinsics=intrinsics)
+
+
+def test_without_a_path_the_plot_is_a_figure_that_a_notebook_shows(client, small):
+    figure = plot_matches(*small, client.match(*small, "sift"))
+    assert len(figure.axes[0].images) == 2
+    assert Image.open(io.BytesIO(figure._repr_png_())).width == 1000
 
 
 def test_unrelated_photos_have_no_geometry(client, photos):
@@ -82,8 +122,8 @@ def test_few_or_degenerate_matches_are_a_result(kind, rows):
 
 def test_bad_arguments(client, small, tmp_path):
     matches = client.match(*small, "sift")
-    with pytest.raises(InputError, match="choose from homography, fundamental"):
-        matches.verify("essential")
+    with pytest.raises(InputError, match="choose from homography, fundamental, essential"):
+        matches.verify("affine")
     with pytest.raises(InputError, match="positive number of pixels"):
         matches.verify("homography", threshold=float("nan"))
     other = client.match(*small, "sift", max_keypoints=50).verify("homography")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import inspect
+import sqlite3
 import struct
 import threading
 from functools import partial
@@ -140,6 +141,23 @@ def test_it_reads_only_so_far_ahead(client, features):
     endless = (features[:2] for _ in taken)
     assert len(list(islice(client.match_many(endless, "sift", in_flight=5), 20))) == 20
     assert next(taken) - 1 <= 20 + 5
+
+
+def test_a_result_does_not_wait_for_the_next_pair(client, features, small):
+    answered = threading.Semaphore(0)
+
+    def paced():
+        for pair in [features[:2]] * 4 + [(features[0], small[0]), small]:
+            yield pair
+            assert answered.acquire(timeout=60)
+
+    assert len([answered.release() for _ in client.match_many(paced(), "sift")]) == 6
+
+
+def test_a_source_can_stay_in_the_callers_thread(client, features):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        pairs = ((features[a], features[b]) for a, b in database.execute("VALUES (0, 1), (1, 2)"))
+        assert_right(list(client.match_many(pairs, "sift", same_thread=True)), [features[:2], features[1:3]])
 
 
 def test_a_failure_comes_in_its_turn(client, features, small):

@@ -48,6 +48,7 @@ def test_what_the_client_sends_at_once_fits_the_default_caches():
     assert max(ordered.NEW_BYTES_AT_ONCE, matching.GPU_BLOCK_BYTES) <= slots.GPU_MEGABYTES * 10**6
 
 
-def test_importing_the_client_imports_no_other_package_of_ours():
-    script = "import sys, matchserve; print([name for name in sys.modules if name.startswith('matchserve_')])"
+def test_importing_the_client_imports_neither_grpc_nor_another_package_of_ours():
+    unwanted = "matchserve_", "grpc", "triton", "cv2", "matplotlib"
+    script = f"import sys, matchserve; print([name for name in sys.modules if name.startswith({unwanted})])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

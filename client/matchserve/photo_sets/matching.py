@@ -48,7 +48,9 @@ class PairMatcher:
 
         # This runs ahead of the loop below, and keeps the server busy while files are written.
         wanted = ([self._best(one)[0] for one in pair] for pair in pairs() if not stored_as(pair))
-        results = model.client.match_many(wanted, model.name, in_flight=model.in_flight, **model.matching)
+        results = model.client.match_many(
+            wanted, model.name, in_flight=model.in_flight, same_thread=True, **model.matching
+        )
         with contextlib.closing(results):
             for pair in pairs():
                 if number := stored_as(pair):

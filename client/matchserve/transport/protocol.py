@@ -1,14 +1,18 @@
 """All that `Matcher` asks of whatever runs the models. It imports no gRPC."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from matchserve.images import ImageLike
+from matchserve.results import Features
 from matchserve.transport.retries import Deadline
+
+if TYPE_CHECKING:
+    from matchserve.streaming.server_cache import Outcome, Side, Sides
 
 Tensors = dict[str, NDArray[Any]]
 Parameters = Mapping[str, str]
@@ -19,6 +23,19 @@ class Joined:
     """A long string of a BYTES tensor, in the pieces that it is made of. This saves a copy."""
 
     parts: Sequence[bytes | memoryview]
+
+
+class FeatureCache(Protocol):
+    """Matches the features of one `match_many`, each of which goes to the model only once."""
+
+    @property
+    def largest_batch(self) -> int:
+        """The most pairs to give `match` at once."""
+
+    def side(self, features: Features) -> "Side":
+        """It is called from one thread, in the order in which pairs go to `match`."""
+
+    def match(self, pairs: "Sequence[Sides]") -> "list[Outcome]": ...
 
 
 class Transport(Protocol):
@@ -48,14 +65,15 @@ class Transport(Protocol):
         """
 
     def send_features(
-        self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
+        self, model: str | None, features0: Features, features1: Features, settings: Parameters, deadline: Deadline
     ) -> tuple[str, Tensors]:
         """As NAME_features answers."""
 
-    def send_keys(
-        self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
-    ) -> tuple[str, Tensors]:
-        """As NAME_cached answers."""
+    def feature_cache(self, model: str | None, settings: Parameters, deadline: Callable[[], Deadline]) -> FeatureCache:
+        """`deadline` gives a new one for each request."""
+
+    def copied(self, image: Any) -> Any:
+        """An image that its owner can no longer change, made in the thread that reads the pairs."""
 
     def input_types(self, model: str, deadline: Deadline) -> dict[str, np.dtype[Any]]:
         """`model` is one that `matchserve convert` made."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from matchserve import images
 from matchserve.errors import InputError, UnknownModel, require_one_build
 from matchserve.images import ImageFile, ImageLike
-from matchserve.streaming.server_cache import NO_KEYPOINTS
-from matchserve.tensors import notes_of, origin_of
+from matchserve.results import Features
+from matchserve.streaming.server_cache import NO_KEYPOINTS, ServerCache
+from matchserve.tensors import feature_tensors, notes_of, origin_of
 from matchserve.transport.connection import Connection, Signature
 from matchserve.transport.handoff import Handoff, Inputs
 from matchserve.transport.protocol import Parameters, Tensors
@@ -65,8 +66,9 @@ class Remote(Connection):
             return model, self.infer(model + SUFFIXES[role], inputs, settings, deadline)
 
     def send_features(
-        self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
+        self, model: str | None, features0: Features, features1: Features, settings: Parameters, deadline: Deadline
     ) -> tuple[str, Tensors]:
+        inputs = feature_tensors(features0, 0) | feature_tensors(features1, 1)
         with self._choosing("features", model, deadline) as model:
             if answer := self._send_direct(model, inputs, settings, deadline):
                 return model, answer
@@ -82,7 +84,16 @@ class Remote(Connection):
                     ) from error
                 raise
 
-    def send_keys(
+    def feature_cache(self, model: str | None, settings: Parameters, deadline: Callable[[], Deadline]) -> ServerCache:
+        return ServerCache(
+            lambda keys: self._send_keys(model, keys, settings, deadline()),
+            lambda: self.max_batch_size(model, deadline()),
+        )
+
+    def copied(self, image: Any) -> Any:
+        return images.copied(image)
+
+    def _send_keys(
         self, model: str | None, inputs: Tensors, settings: Parameters, deadline: Deadline
     ) -> tuple[str, Tensors]:
         with self._choosing("cached", model, deadline) as model:
@@ -90,7 +101,7 @@ class Remote(Connection):
 
     def identify(self, model: str | None, deadline: Deadline) -> tuple[str, str]:
         asked = range(1 if self.is_local else SERVERS_COMPARED)
-        answers = [self.send_keys(model, NO_KEYPOINTS, {}, deadline) for _ in asked]
+        answers = [self._send_keys(model, NO_KEYPOINTS, {}, deadline) for _ in asked]
         name, fingerprints = answers[0][0], [origin_of(answer)["fingerprint"] for _, answer in answers]
         require_one_build(name, *fingerprints)
         return name, fingerprints[0]

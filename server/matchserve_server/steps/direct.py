@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from matchserve_runtime.arrays import Array
-from matchserve_runtime.calls import Call, image_call, run_calls
+from matchserve_runtime.calls import Call, image_call, submit_calls
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import converted
 from matchserve_runtime.model import ROLES
@@ -63,7 +63,7 @@ class DirectStep(MatchingStep[_Job]):
         return _Job(request, call, by_handoff)
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
-        results = iter(run_calls(self._pipeline, [job.call for job in jobs if job.call]))
+        results = iter(submit_calls(self._pipeline, [job.call for job in jobs if job.call]).result())
         with self._pipeline.timers.timing(TRANSPORT):
             return [self._answer(job, next(results) if job.call else None) for job in jobs]
 
