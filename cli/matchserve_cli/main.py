@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, serve
+from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, plugins, serve
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
 from matchserve_runtime.engines import tf32
@@ -18,6 +18,7 @@ from matchserve_server.launch.search_paths import forestall_empty_entry
 COMMANDS = {
     "build": build,
     "convert": convert,
+    "plugins": plugins,
     "serve": serve,
     "match": match,
     "pairs": pairs,

@@ -12,6 +12,7 @@ from cuda.bindings import driver, nvrtc
 from matchserve_plugins.errors import PluginError
 
 BLOCK_THREADS = 256
+OLDEST_ARCHITECTURE = 75
 
 
 class CodeCache(Protocol):
@@ -49,9 +50,12 @@ def compile_source(source: str, definitions: tuple[str, ...], architecture: str)
         if int(status) != 0:
             log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)
+            remedy = "for a GPU newer than it knows, run `pip install --upgrade nvidia-cuda-nvrtc`"
+            if int(architecture.removeprefix("sm_").rstrip("af")) < OLDEST_ARCHITECTURE:
+                remedy = "CUDA 13 has dropped that GPU, so use the CPU, with --engine onnxruntime"
             raise PluginError(
                 f"NVRTC cannot compile for {architecture} ({log.decode(errors='replace').strip(chr(0)).strip()}); "
-                "for a GPU newer than it knows, run `pip install --upgrade nvidia-cuda-nvrtc`"
+                f"{remedy}"
             )
         code = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
         checked(nvrtc.nvrtcGetCUBIN(program, code))

@@ -142,7 +142,7 @@ def test_a_config_agrees_with_its_plan(layout, model):
             for batch in 1, config.max_batch_size:
                 shape = [batch] * batches + [*request[name]]
                 assert all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True))
-    assert config.optimization.cuda.graphs == (model != "tile")
+    assert config.optimization.cuda.graphs == batches
 
 
 def test_every_bucket_is_captured_and_warmed_up(layout):

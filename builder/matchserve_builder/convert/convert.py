@@ -12,11 +12,13 @@ import onnx
 from matchserve_builder.convert import scatters, stored_samples
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
+from matchserve_builder.convert.other_tools import leave_evidence
 from matchserve_builder.convert.profiles import Profile, find_profile, has_end
-from matchserve_builder.convert.programs import Target, build_program, repair_for
+from matchserve_builder.convert.programs import BuiltProgram, Target, build_program, repair_for
 from matchserve_builder.convert.reading import read_onnx
-from matchserve_builder.convert.sample_files import read_inputs
+from matchserve_builder.convert.sample_files import read_samples
 from matchserve_builder.flow import VERSION, Build
+from matchserve_builder.plans.plugins import plugins_in
 from matchserve_builder.request import Request
 from matchserve_builder.triton import layout, stock_backend
 from matchserve_runtime.arrays import Tensors
@@ -25,7 +27,7 @@ from matchserve_runtime.engines.program import ProgramRunner
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import digest
 from matchserve_runtime.store.conversion import Conversion
-from matchserve_runtime.store.manifest import ONNX_RUNTIME
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND
 from matchserve_runtime.store.program import Program
 from matchserve_runtime.store.stored import Description
 
@@ -50,9 +52,10 @@ class ConvertRequest(Request):
     Attributes:
         shapes: The shapes of the inputs that vary, each as INPUT:MIN:OPT:MAX.
         values: Likewise, the values of integer inputs that decide a shape.
-        inputs: .npz files of samples to check on, and to take shapes from. By default the samples are random.
+        inputs: Samples to check on and take shapes from: NumPy's files, Polygraphy's JSON or photos. Else random ones.
         keep_inputs: Store those samples with the model, for the check at each load.
         scatternd: Who computes scatters: "auto", "plugin" or "native".
+        plugins: The folder of the plugin library, for the stock backend or for `export`.
         tolerance: The relative error allowed. By default, that of `TOLERANCES` for the precision.
     """
 
@@ -61,6 +64,7 @@ class ConvertRequest(Request):
     inputs: Sequence[Path] = ()
     keep_inputs: bool = False
     scatternd: str = "auto"
+    plugins: Path | None = None
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
@@ -79,6 +83,7 @@ class ConvertRequest(Request):
             "values": self.values,
             "inputs": [path.absolute() for path in self.inputs if self.keep_inputs],
             "scatternd": [] if self.scatternd == "auto" else [self.scatternd],
+            "plugins": [self.plugins.absolute()] if self.plugins else [],
             "tolerance": [] if self.tolerance is None else [self.tolerance],
         }
         words = [f"--{flag}={value}" for flag, values in flags.items() for value in values]
@@ -92,11 +97,18 @@ class ConvertBuild(Build[Conversion]):
         self._model, self._notes = read_onnx(file)
         super().__init__(repository, request, layout.name_from(file))
         self._file, self._source = file, digest(self._model.SerializeToString())
-        self._users_inputs = [read_inputs(path, self._model) for path in request.inputs]
+        self._users_inputs = read_samples(request.inputs, self._model, request.shapes, request.values)
         self._profile = find_profile(self._model, request.shapes, request.values, self._users_inputs)
-        self._target = Target(self.engine, request.precision or "fp32", request.scatternd)
+        self._target = self._choose_target()
         self._arguments = [str(file.absolute()), f"--name={self.name}", *request.flags]
         self.inputs = self.fingerprint()
+
+    def _choose_target(self) -> Target:
+        request = self.request
+        if request.plugins and request.backend != STOCK_BACKEND:
+            raise BadInput(f"--plugins is for --out and --backend {STOCK_BACKEND}; give one of them, or leave it out")
+        plugins = plugins_in(request.plugins, self.engine) if request.plugins else None
+        return Target(self.engine, request.precision or "fp32", request.scatternd, bool(plugins), plugins)
 
     @cached_property
     def _original(self) -> Original:
@@ -114,9 +126,20 @@ class ConvertBuild(Build[Conversion]):
         engine = dataclasses.replace(self.engine, reason="")
         arguments = [*self._arguments, self._target.precision, self.request.backend]
         arrays = [(array.shape, digest(array.tobytes())) for sample in self._users_inputs for array in sample.values()]
+        arguments += map(digest, stock_backend.library_files(self._target.plugins).values())
         return digest(repr((VERSION, engine, arguments, self._source, arrays)).encode())
 
     def make(self) -> tuple[Conversion, layout.Files]:
+        result, built, tried, runner = self._convert()
+        result, files = stock_backend.completed(result, built.files, self._target.plugins, bool(built.plugin_nodes))
+        private = bool(self.request.inputs) and not self.request.keep_inputs
+        stored = stored_samples.made_up(self._original, result, runner) if private else tried
+        if private:
+            self.report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
+        return result, layout.converted_files(result, files, stored_samples.within_size(stored))
+
+    def _convert(self) -> tuple[Conversion, BuiltProgram, list[Sample], ProgramRunner | None]:
+        """Repair, build and check. The samples are those of the check, and there is a runner if it ran."""
         request, original, profile, target = self.request, self._original, self._profile, self._target
         repaired, repairs = repair_for(original, target)
         try:
@@ -145,18 +168,21 @@ class ConvertBuild(Build[Conversion]):
             backend=stock_backend.backend_for_program(built.program, request.backend, self.report),
             source=self._source,
             by_channel=True,
+            embeds_plugins=bool(built.plugin_nodes and target.plugins and target.plugins.is_embedded),
             tf32_override=self.engine.tf32_override,
         )
         runner = ProgramRunner(result, result.program, built.files) if self.engine.runs_here else None
         if runner:
-            result = dataclasses.replace(result, check=self._check(result, runner, repaired, tried))
-        stored = stored_samples.made_up(original, result, runner) if private else tried
-        if private:
-            self.report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
-        return result, layout.converted_files(result, built.files, stored_samples.within_size(stored))
+            result = dataclasses.replace(result, check=self._check(result, runner, repaired, built, tried))
+        return result, built, tried, runner
 
     def _check(
-        self, result: Conversion, runner: ProgramRunner, repaired: onnx.ModelProto, tried: list[Sample]
+        self,
+        result: Conversion,
+        runner: ProgramRunner,
+        repaired: onnx.ModelProto,
+        whole: BuiltProgram,
+        tried: list[Sample],
     ) -> dict[str, float]:
         """The worst error of each output that the samples can judge. Too large an error is a failure."""
         original = self._original
@@ -173,9 +199,10 @@ class ConvertBuild(Build[Conversion]):
                     first = first_divergence(original, repaired, sample.inputs, result.tolerance, convert_and_run)
                     where = f"The first tensor that diverges is {first}" if first else "No inner tensor diverges alone"
                     remedy = "--precision fp32" if result.precision == "fp16" else f"--engine {ONNX_RUNTIME}"
+                    evidence = leave_evidence(original.model, whole, sample.inputs, self._target, result.tolerance)
                     raise Failure(
                         f"{result.name} failed its check: {name} is off by {error:.2g}, and {result.tolerance:g} is "
-                        f"allowed. {where}. Try {remedy}, real --inputs, or a wider --tolerance"
+                        f"allowed. {where}. Try {remedy}, real --inputs, or a wider --tolerance.\n{evidence}"
                     )
         runner.stages.save_kernels()
         errors = {name: float(f"{error:.3g}") for name, error in worst.items() if not _is_flat(name, tried)}

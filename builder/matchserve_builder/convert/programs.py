@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -16,10 +17,12 @@ from matchserve_builder.convert.original import LARGEST, SMALLEST, Original, ope
 from matchserve_builder.convert.profiles import Profile, has_end, range_of
 from matchserve_builder.convert.reading import spec_of
 from matchserve_builder.convert.repairs.index_guards import add_guards
-from matchserve_builder.convert.support import require_supported
+from matchserve_builder.convert.standalone import make_standalone
+from matchserve_builder.convert.support import build_or_explain, require_supported
 from matchserve_builder.plans.compiler import ParsedGraph
 from matchserve_builder.plans.engine_choice import Engine
 from matchserve_plugins import register, takes_plugins
+from matchserve_plugins.library import PluginLibrary
 from matchserve_plugins.operators import OPERATORS, VALUE_TYPES
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.checks.samples import Sample
@@ -35,9 +38,19 @@ class Target:
     engine: Engine
     precision: str
     scatternd: str = "auto"
+    # Whether the result must be one graph or plan that needs no code of ours, but for the library of `plugins`.
+    standalone: bool = False
+    plugins: PluginLibrary | None = None
+
+    @property
+    def for_tensorrt(self) -> bool:
+        """A standalone graph is for TensorRT, whichever engine checks it."""
+        return self.engine.builds_plans or self.standalone
 
     @property
     def takes_plugins(self) -> bool:
+        if self.standalone:
+            return self.plugins is not None
         return self.engine.builds_plans and takes_plugins(tensorrt_library.load(self.engine.name).api)
 
 
@@ -46,12 +59,20 @@ class BuiltProgram:
     program: Program
     files: dict[str, bytes]
     notes: list[str]
+    # What the files were made from, and the outputs of those of its scatters that go to our kernels.
+    graph: onnx.ModelProto
+    plugin_nodes: set[str]
+
+    def graph_for_tensorrt(self) -> onnx.ModelProto:
+        graph = deepcopy(self.graph)
+        _name_plugins(graph, self.plugin_nodes)
+        return graph
 
 
 def repair_for(original: Original, target: Target) -> tuple[onnx.ModelProto, list[str]]:
     """The model as the engine will get it, and what changed. Fails if the engine cannot run it."""
     wanted = [*repairs.FOR_ANY_ENGINE]
-    wanted += repairs.FOR_TENSORRT if target.engine.builds_plans else []
+    wanted += repairs.FOR_TENSORRT if target.for_tensorrt else []
     wanted += repairs.FOR_FP16 if target.precision == "fp16" else []
     try:
         model, notes = repairs.apply(wanted, original.model)
@@ -73,10 +94,15 @@ def build_program(
     scatters.require_unambiguous(original.model, trials)
     in_plan = target.takes_plugins
     ours = "our plugin" if in_plan else "our kernel, between plans" if target.engine.builds_plans else "our own"
-    choice = scatters.choose(model, target.scatternd, trials, ours, on_cpu=not target.engine.builds_plans)
+    ours = "written out in native layers" if target.standalone and not in_plan else ours
+    choice = scatters.choose(model, target.scatternd, trials, ours, on_cpu=not target.for_tensorrt)
     chosen, notes = choice.ours, choice.notes
     outputs = [_output_spec(tensor, samples) for tensor in model.graph.output]
-    model, guards = add_guards(model)
+    if target.standalone:
+        model, bounded = make_standalone(model, chosen, trials, with_plugins=in_plan)
+        notes, guards, chosen = notes + bounded, dict[str, str](), chosen if in_plan else set()
+    else:
+        model, guards = add_guards(model)
     if guards:
         notes.append(f"indices: one that is out of range is now an error, in {len(guards)} of the nodes")
 
@@ -87,35 +113,34 @@ def build_program(
     traced = _trace(model, sorted(crossing - set(profile.shapes)), trials)
     types = {spec.name: spec.dtype for spec in (*original.inputs, *outputs)} | dict.fromkeys(guards, "int32")
     types |= {name: one.dtype for name, one in traced.items()}
-    if target.engine.builds_plans:
+    if target.for_tensorrt:
         _require_kernel_types(model, chosen, types)
-    if in_plan and chosen:
+    if holds_plugins := in_plan and bool(chosen) and not target.standalone:
         register(tensorrt_library.load(target.engine.name).api)
 
     shapes = profile.shapes | {name: one.shapes for name, one in traced.items()}
-    knshape_values = profile.values | {name: one.values for name, one in traced.items() if one.values}
+    known_values = profile.values | {name: one.values for name, one in traced.items() if one.values}
     stages, files, values = [], dict[str, bytes](), dict[str, Range]()
     for piece in pieces:
         if not isinstance(piece, Piece):
             stages.append(Stage(list(piece.input), list(piece.output), scatter=scatters.fields_of(piece)))
             continue
-        graph = _graph_of(piece, model, types, shapes, chosen)
+        graph = _graph_of(piece, model, types, shapes, chosen if target.engine.builds_plans else set())
         file = f"{stem}{f'.{len(files)}' if len(pieces) > 1 else ''}.{'plan' if target.engine.builds_plans else 'onnx'}"
         files[file] = graph
         if target.engine.builds_plans:
-            parsed = ParsedGraph(target.engine.name, graph)
-            shape_values = {name: _values_of(name, knshape_values, shapes[name]) for name in parsed.shape_inputs()}
+            parsed = ParsedGraph(target.engine.name, graph, target.plugins if chosen else None)
+            shape_values = {name: _values_of(name, known_values, shapes[name]) for name in parsed.shape_inputs()}
             values |= {name: limits for name, limits in shape_values.items() if name in profile.shapes}
-            files[file] = parsed.build(
-                file, {name: shapes[name] for name in piece.inputs}, shape_values, target.precision
-            )
-        serial = any(node.output[0] in choice.racing for node in all_nodes(onnx.GraphProto(node=piece.nodes)))
+            limits = {name: shapes[name] for name in piece.inputs}
+            files[file] = build_or_explain(parsed, file, limits, shape_values, target.precision)
+        racing = choice.racing if target.engine.builds_plans else choice.racing | chosen
+        serial = any(node.output[0] in racing for node in all_nodes(onnx.GraphProto(node=piece.nodes)))
         stages.append(Stage(piece.inputs, piece.outputs, file, digest(files[file]), serial=serial))
 
     specs = [_input_spec(spec, profile.shapes[spec.name]) for spec in original.inputs]
-    return BuiltProgram(
-        Program(specs, outputs, profile.shapes, values, stages, guards, in_plan and bool(chosen)), files, notes
-    )
+    program = Program(specs, outputs, profile.shapes, values, stages, guards, holds_plugins)
+    return BuiltProgram(program, files, notes, model, chosen)
 
 
 @dataclass(frozen=True)
@@ -164,10 +189,14 @@ def _graph_of(
 
     inputs = [described(name, shapes[name]) for name in piece.inputs]
     graph = with_graph(model, piece.nodes, inputs, list(map(described, piece.outputs)))
-    for node in graph.graph.node:
-        if node.output[0] in plugins:
-            node.op_type = OPERATORS[node.op_type]
+    _name_plugins(graph, plugins)
     return bytes(graph.SerializeToString())
+
+
+def _name_plugins(model: onnx.ModelProto, outputs: set[str]) -> None:
+    for node in model.graph.node:
+        if node.output[0] in outputs:
+            node.op_type = OPERATORS[node.op_type]
 
 
 def _require_kernel_types(model: onnx.ModelProto, chosen: set[str], types: dict[str, str]) -> None:

@@ -1,10 +1,13 @@
-"""Reads a sample of `--inputs`: an .npz file with an array for each input, or an .npy file for the only one."""
+"""Reads `--inputs`: .npz files with an array for each input, .npy files for the only one, JSON or photos."""
 
+import base64
+import codecs
+import io
+import json
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -12,6 +15,8 @@ from typing import IO
 import numpy as np
 import onnx
 
+from matchserve_builder.convert.photo_samples import photo_samples
+from matchserve_builder.convert.profiles import find_profile
 from matchserve_builder.convert.reading import spec_of
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
@@ -22,26 +27,64 @@ MAX_SAMPLE_BYTES = 2 << 30
 Opener = Callable[[], IO[bytes]]
 
 
-def read_inputs(path: Path, model: onnx.ModelProto) -> Tensors:
+def read_samples(
+    paths: Sequence[Path], model: onnx.ModelProto, shapes: Sequence[str] = (), values: Sequence[str] = ()
+) -> list[Tensors]:
+    """The samples in these files, those of photos last. Photos are resized to fit `shapes`."""
     specs = [spec_of(tensor) for tensor in model.graph.input]
-    try:
-        with ExitStack() as stack:
-            arrays: dict[str, Opener] = {specs[0].name: lambda: path.open("rb")}
-            if zipfile.is_zipfile(path):
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                arrays = {name.removesuffix(".npy"): partial(archive.open, name) for name in archive.namelist()}
-            if len(specs) == len(arrays) == 1:
-                arrays = {specs[0].name: next(iter(arrays.values()))}
-            if missing := [spec.name for spec in specs if spec.name not in arrays]:
-                raise BadInput(
-                    f"{path} holds {', '.join(arrays)} and lacks {', '.join(missing)}; name an array for each input"
-                )
-            _require_small(path, specs, arrays)
-            return {spec.name: _read(path, spec, arrays[spec.name]) for spec in specs}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise BadInput(f"cannot read arrays from {path} ({error}); write it with numpy.savez") from error
-    except MemoryError as error:
-        raise BadInput(f"{path} does not fit in memory ({error}); give a smaller sample") from error
+    samples, photos = [], []
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                start = file.read(100)
+            if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", b"{")):
+                samples += [_sample(path, specs, arrays) for arrays in _in_json(path)]
+            elif start.startswith((b"PK", b"\x93NUMPY")) or path.suffix.lower() in (".npy", ".npz"):
+                samples.append(_in_numpy_file(path, specs))
+            else:
+                photos.append(path)
+        except (OSError, ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
+            raise BadInput(
+                f"cannot read arrays from {path} ({error}); write it with numpy.savez, or Polygraphy's --save-inputs"
+            ) from error
+        except MemoryError as error:
+            raise BadInput(f"{path} does not fit in memory ({error}); give a smaller sample") from error
+    limits = find_profile(model, shapes, values, samples).shapes if photos and shapes else {}
+    return samples + photo_samples(photos, specs, limits)
+
+
+def _in_numpy_file(path: Path, specs: list[TensorSpec]) -> Tensors:
+    if not zipfile.is_zipfile(path):
+        return _sample(path, specs, {specs[0].name: lambda: path.open("rb")})
+    with zipfile.ZipFile(path) as archive:
+        arrays = {name.removesuffix(".npy"): partial(archive.open, name) for name in archive.namelist()}
+        return _sample(path, specs, arrays)
+
+
+def _in_json(path: Path) -> list[dict[str, Opener]]:
+    """Polygraphy saves a list of samples, in which each array is an .npy file in base64."""
+    if path.stat().st_size > 2 * MAX_SAMPLE_BYTES:
+        raise BadInput(f"{path} is over the limit of {MAX_SAMPLE_BYTES >> 29} GiB for JSON; give fewer samples")
+    stored = json.loads(path.read_bytes())
+    samples = stored if isinstance(stored, list) else [stored]
+    if not samples or not all(isinstance(sample, dict) for sample in samples):
+        raise ValueError("it is not a list of samples")
+
+    def opener(name: str, entry: object) -> Opener:
+        if not (isinstance(entry, dict) and isinstance(entry.get("array"), str)):
+            raise ValueError(f"{name} is not a NumPy array as Polygraphy encodes it")
+        return partial(io.BytesIO, base64.b64decode(entry["array"], validate=True))
+
+    return [{name: opener(name, entry) for name, entry in sample.items()} for sample in samples]
+
+
+def _sample(path: Path, specs: list[TensorSpec], arrays: Mapping[str, Opener]) -> Tensors:
+    if len(specs) == len(arrays) == 1:
+        arrays = {specs[0].name: next(iter(arrays.values()))}
+    if missing := [spec.name for spec in specs if spec.name not in arrays]:
+        raise BadInput(f"{path} holds {', '.join(arrays)} and lacks {', '.join(missing)}; name an array for each input")
+    _require_small(path, specs, arrays)
+    return {spec.name: _read(path, spec, arrays[spec.name]) for spec in specs}
 
 
 def _require_small(path: Path, specs: list[TensorSpec], arrays: Mapping[str, Opener]) -> None:

@@ -4,8 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.engines import tensorrt_library
-from matchserve_runtime.store.manifest import ONNX_RUNTIME, StoredNetwork
+from matchserve_runtime.engines.gpu import TURING, compute_capability
+from matchserve_runtime.errors import Failure
+from matchserve_runtime.store.manifest import ONNX_RUNTIME, TENSORRT_RTX, StoredNetwork
 from matchserve_runtime.store.program import Range
 
 
@@ -15,11 +18,24 @@ class ParserError(NamedTuple):
     reason: str
 
 
+class BuildRefused(Failure):
+    """The parser took the graph, and the builder did not. `reason` is in TensorRT's words."""
+
+    def __init__(self, file: str, reason: str, remedy: str) -> None:
+        super().__init__(f"TensorRT could not build {file} ({reason}); {remedy}")
+        self.reason = reason
+
+
 class ParsedGraph:
-    def __init__(self, engine: str, graph: bytes) -> None:
-        self._engine, self._library = engine, tensorrt_library.load(engine)
+    def __init__(self, engine: str, graph: bytes, plugins: PluginLibrary | None = None) -> None:
+        self.engine, self.graph, self.plugins = engine, graph, plugins
+        self._library = tensorrt_library.load(engine)
         api, logger = self._library.api, self._library.logger
         self._builder = api.Builder(logger)
+        self._embedded = [str(plugins.embeddable)] if plugins and plugins.is_embedded else []
+        for path in self._embedded:
+            if not self._builder.get_plugin_registry().load_library(path):
+                raise self._library.failure(f"load {path}", "run `matchserve plugins` again")
         # Strong typing makes TensorRT compute in the types written in the graph.
         self._network = self._builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         # The parser owns the weights until the plan is built.
@@ -34,13 +50,19 @@ class ParsedGraph:
         return [tensor.name for tensor in inputs if not self.errors and tensor.is_shape_tensor]
 
     def build(self, file: str, shapes: Mapping[str, Range], values: Mapping[str, Range], precision: str) -> bytes:
-        remedy = f"upgrade {self._engine}, or use --engine {ONNX_RUNTIME}"
+        remedy = f"use --engine {ONNX_RUNTIME}, which runs on the CPU"
         if self.errors:
             reasons = "; ".join(f"{error.operator} {error.node}: {error.reason}" for error in self.errors)
             raise self._library.failure(f"read the graph for {file}: {reasons}", remedy)
         config = self._builder.create_builder_config()
         if precision == "fp32":
             config.clear_flag(self._library.api.BuilderFlag.TF32)
+        if self._embedded:
+            config.plugins_to_serialize = self._embedded
+        if self.engine == TENSORRT_RTX and compute_capability() == TURING:
+            # Unless it is named, a plan is for Ampere and later.
+            config.num_compute_capabilities = 1
+            config.set_compute_capability(self._library.api.ComputeCapability.SM75, 0)
         # No REQUIRE_USER_ALLOCATION on RTX: these plans can be captured without it, and with it TensorRT cannot size
         # scratch memory for the shapes in use, only for the largest of the profile.
         profile = self._builder.create_optimization_profile()
@@ -53,7 +75,7 @@ class ParsedGraph:
 
         plan = self._builder.build_serialized_network(self._network, config)
         if plan is None:
-            raise self._library.failure(f"build {file}", remedy)
+            raise BuildRefused(file, self._library.take_errors(), remedy)
         return bytes(plan)
 
 
@@ -62,8 +84,15 @@ def _reason(description: str) -> str:
     lines = [
         line for line in description.splitlines() if "cudaError" not in line and not line.startswith("Invalid Node")
     ]
-    reason = re.sub(r"Assertion failed: .*?(: |&& )| In \w+ at /\S+", "", lines[0] if lines else "").strip(' ."')
-    return "not supported" if reason in ("", "false") or reason.startswith("Op type") else reason
+    reason = lines[0] if lines else ""
+    if re.search(r"plugin.* not found|failed to load \w+ plugin|Plugin not found", reason):
+        return "this TensorRT has neither a layer nor a plugin for it"
+    if "Internal Error" in reason:
+        return "TensorRT fails on this form of it, often because an operand that decides a shape is no constant"
+    # What precedes the sentence is a condition in C++, or the name of a method and an error code.
+    reason = re.sub(r'^.*Error Code \d+: [\w ]+ \(|^.*&& "|^Assertion failed: .*?: |\.? In \S+ at /.*', "", reason)
+    reason = re.sub(r"^[^:]*(==|!=|<=|>=).*?: ", "", reason).strip(' ."')
+    return "not supported" if reason in ("", "false") or reason.startswith(("Op type", "No importer")) else reason
 
 
 def build_plan(engine: str, graph: bytes, network: StoredNetwork, precision: str) -> bytes:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from matchserve_runtime.engines import tensorrt_library, tf32
-from matchserve_runtime.engines.gpu import gpu_name
+from matchserve_runtime.engines.gpu import gpu_name, outdated_driver, too_old
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.store.manifest import (
     ONNX_RUNTIME,
@@ -57,6 +57,8 @@ def choose_engine(requested: str, backend: str = PYTHON_BACKEND, *, for_other_to
     if requested == "auto":
         if gpu is None:
             return Engine(ONNX_RUNTIME, "on the CPU, because no NVIDIA GPU is visible")
+        if obstacle := too_old() or outdated_driver():
+            return Engine(ONNX_RUNTIME, f"on the CPU and not the {gpu}, because {obstacle}")
         for name in filter(tensorrt_library.is_installed, (TENSORRT, TENSORRT_RTX)):
             return _tensorrt(name, f"because it is installed and there is an {gpu}", gpu, for_other_tools)
         install = tensorrt_library.install_command(TENSORRT_RTX)
@@ -67,6 +69,8 @@ def choose_engine(requested: str, backend: str = PYTHON_BACKEND, *, for_other_to
         )
     if requested == TENSORRT and gpu is None:
         raise Failure(f"{TENSORRT} needs a GPU to build on, and none is visible; --engine {TENSORRT_RTX} needs none")
+    if obstacle := too_old():
+        raise Failure(f"{requested} cannot use the {gpu}, because {obstacle}; use --engine {ONNX_RUNTIME}")
     return _tensorrt(requested, "as asked", gpu, for_other_tools)
 
 

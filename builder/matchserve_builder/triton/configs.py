@@ -99,7 +99,7 @@ def converted_config(conversion: Conversion, warm_up: Tensors | None) -> dict[st
             tensors.add(**_fields(spec, spec.shape or [1]))
     config.parameters[ROLE_PARAMETER].string_value = CONVERTED
     if conversion.backend == STOCK_BACKEND:
-        files = stock_backend.configure_program(config, conversion.program, warm_up)
+        files = stock_backend.configure_program(config, conversion, warm_up)
     else:
         _configure_python(config, 1, on_gpu=conversion.engine != ONNX_RUNTIME)
     return {CONFIG: _text(config, "convert").encode(), **files}

@@ -1,12 +1,17 @@
 """`--backend tensorrt`: which plans NVIDIA's stock backend can run, and what their configs must say."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_builder.request import Report
+from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.arrays import Tensors
+from matchserve_runtime.engines.plan import Plan
+from matchserve_runtime.errors import BadInput
+from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, STOCK_BACKEND, Manifest
 from matchserve_runtime.store.program import Program
 from matchserve_runtime.store.repository import Role
@@ -15,6 +20,7 @@ PLATFORM = "tensorrt_plan"
 PLAN_FILE = "model.plan"
 # The types that both the backend and NumPy have.
 TYPES = ("bool", "float16", "float32", "int8", "int32", "int64", "uint8")
+WITH_LIBRARY = "with --plugins it becomes one plan, which makes a bad index harmless"
 
 
 def backend_for_matcher(manifest: Manifest, report: Report) -> str:
@@ -44,6 +50,29 @@ def backend_for_program(program: Program, requested: str, report: Report) -> str
     return STOCK_BACKEND
 
 
+def library_files(plugins: PluginLibrary | None) -> dict[str, bytes]:
+    """The plugin library as it is stored beside a plan, by name."""
+    return {plugins.self_registering.name: plugins.self_registering.read_bytes()} if plugins else {}
+
+
+def completed(
+    conversion: Conversion, files: dict[str, bytes], plugins: PluginLibrary | None, uses_plugins: bool
+) -> tuple[Conversion, dict[str, bytes]]:
+    """A converted model's description and files, with what the stock backend needs beside the plan."""
+    if conversion.backend != STOCK_BACKEND:
+        if plugins:
+            raise BadInput(f"{_obstacle(conversion.program)}; leave out --plugins, to serve it from the Python backend")
+        return conversion, files
+    library = library_files(plugins if uses_plugins else None)
+    conversion = replace(conversion, plugin_library=next(iter(library), None))
+    if conversion.gpu:
+        # Only a loaded plan tells, and the backend asks it the same question.
+        plan = Plan(conversion, PLAN_FILE, files[PLAN_FILE], 0)
+        marked = [spec.name for spec in conversion.program.outputs if plan.engine.is_shape_inference_io(spec.name)]
+        conversion = replace(conversion, shape_outputs=marked)
+    return conversion, files | library
+
+
 def _python_instead(reason: str, report: Report) -> str:
     report(f"Backend: {PYTHON_BACKEND}, not {STOCK_BACKEND}, because {reason}")
     return PYTHON_BACKEND
@@ -51,11 +80,10 @@ def _python_instead(reason: str, report: Report) -> str:
 
 def _obstacle(program: Program) -> str | None:
     if program.holds_plugins or any(stage.scatter for stage in program.stages):
-        return "its scatters need our plugin, which is Python, and the stock backend loads only shared libraries"
+        return f"its scatters need our plugin, which is Python; {WITH_LIBRARY}"
     if program.guards:
-        return (
-            f"the stock backend could not refuse an index that is out of range in {next(iter(program.guards.values()))}"
-        )
+        node = next(iter(program.guards.values()))
+        return f"the stock backend could not refuse an index that is out of range in {node}; {WITH_LIBRARY}"
     in_plan = {name for stage in program.stages for name in (*stage.inputs, *stage.outputs)}
     for spec in *program.inputs, *program.outputs:
         if not spec.shape:
@@ -103,14 +131,15 @@ def configure_matcher(config: Any, manifest: Manifest) -> None:
         _add_warm_up(config, f"{bucket} keypoints", shapes)
 
 
-def configure_program(config: Any, program: Program, sample: Tensors | None) -> dict[str, bytes]:
+def configure_program(config: Any, conversion: Conversion, sample: Tensors | None) -> dict[str, bytes]:
     """Complete the config, and return the files that it names, by their path in the model's folder."""
     _configure_plan(config)
     for tensor in config.input:
-        tensor.is_shape_tensor = tensor.name in program.values
-    # A CUDA graph replays one shape.
-    fixed = all(-1 not in tensor.dims for tensor in config.output) and not program.values
-    config.optimization.cuda.graphs = fixed and all(low == high for low, _, high in program.shapes.values())
+        tensor.is_shape_tensor = tensor.name in conversion.program.values
+    for tensor in config.output:
+        tensor.is_shape_tensor = tensor.name in conversion.shape_outputs
+    # There are no CUDA graphs. For a model that does not batch, the backend captures them under a batch size of 0,
+    # and looks for them under 1.
     if sample is None:
         return {}
     # Real values, since zeros may make no valid shape. A tensor's name may not suit a file.

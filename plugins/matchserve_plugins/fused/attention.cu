@@ -7,6 +7,13 @@ constexpr int HEAD = 64, STRIDE = HEAD + SKEW;
 constexpr int KEYS = 64, CHUNK = 2 * KEYS;
 constexpr int ROWS = 16, ROW_WARPS = 4, THREADS = 64 * ROW_WARPS;
 
+// A block takes 72 kB of shared memory. Where an SM has 100 kB, asking for two would only cost registers.
+#if __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ / 100 == 12
+constexpr int PER_SM = 1;
+#else
+constexpr int PER_SM = 2;
+#endif
+
 // What a warp has gathered for its queries. A lane holds rows g and g + 8, as in `multiply`.
 struct Gathered {
     float largest[2], total[2], values[HEAD / 8][4];
@@ -70,8 +77,8 @@ __device__ void gather(Gathered& sofar, const Words (&queries)[HEAD / 16], const
 }
 
 // The grid is (bucket / queries, heads, images). With `across`, the keys are those of the other image of the pair.
-extern "C" __global__ __launch_bounds__(THREADS, 2) void attend(const half* projected, half* messages,
-                                                                const int* counts, int bucket, int across) {
+extern "C" __global__ __launch_bounds__(THREADS, PER_SM) void attend(const half* projected, half* messages,
+                                                                     const int* counts, int bucket, int across) {
     wait_for_earlier_kernels();
     int image = blockIdx.z, other = image ^ across, count = counts[other];
     if (blockIdx.x * ROWS * ROW_WARPS >= counts[image]) return;

@@ -4,6 +4,8 @@ import ctypes
 
 # This is Ampere's, which brought the instructions that the fused kernels are written in.
 LOWEST_FUSED_CAPABILITY = (8, 0)
+# This is the oldest that TensorRT 10 and CUDA 13 support.
+TURING = (7, 5)
 DRIVER, MANAGEMENT = "libcuda.so.1", "libnvidia-ml.so.1"
 
 
@@ -37,6 +39,19 @@ def cuda_version() -> str | None:
     version = ctypes.c_int()
     found = _call(DRIVER, "cuDriverGetVersion", ctypes.byref(version))
     return f"{version.value // 1000}.{version.value % 1000 // 10}" if found else None
+
+
+def too_old(index: int = 0) -> str | None:
+    """Why TensorRT cannot use this GPU, if its age is the reason."""
+    major, minor = compute_capability(index) or TURING
+    return f"it has compute capability {major}.{minor}, and TensorRT needs 7.5" if (major, minor) < TURING else None
+
+
+def outdated_driver() -> str | None:
+    """Why the packages of our extras, which are built for CUDA 13, cannot use this driver, if they cannot."""
+    version = cuda_version()
+    is_old = version is not None and float(version) < 13
+    return f"its driver stops at CUDA {version}; install NVIDIA's driver 580 or later" if is_old else None
 
 
 def driver_release() -> str | None:

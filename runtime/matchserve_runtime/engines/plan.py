@@ -6,6 +6,7 @@ from matchserve_runtime.engines import compiled, tensorrt_library
 from matchserve_runtime.engines.gpu import cuda_version, gpu_name
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.files import digest
+from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import TENSORRT_RTX, StoredModel
 
 
@@ -14,6 +15,8 @@ class Plan:
         self.library = tensorrt_library.load(built.engine)
         self._file, self._remedy = file, f"rebuild it on this machine with `{built.rebuild_command}`"
         self._runtime = self.library.api.Runtime(self.library.logger)
+        if isinstance(built, Conversion) and built.embeds_plugins:
+            self._runtime.engine_host_code_allowed = True
         self.engine = self._runtime.deserialize_cuda_engine(content)
         if self.engine is None:
             raise self.failure("load")

@@ -1,7 +1,7 @@
 """Whether this machine can run a stored model."""
 
 from matchserve_runtime.engines import tensorrt_library, tf32
-from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability, gpu_name
+from matchserve_runtime.engines.gpu import LOWEST_FUSED_CAPABILITY, compute_capability, gpu_name, too_old
 from matchserve_runtime.errors import SetupFailure
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, StoredModel
 
@@ -22,6 +22,11 @@ def require_machine(built: StoredModel) -> None:
         raise SetupFailure(
             f"{built.name} holds {built.engine} plans, and no NVIDIA GPU is visible",
             f"serve it on a GPU, or rebuild it with `{built.rebuild_with(engine=ONNX_RUNTIME, precision='fp32')}`",
+        )
+    if obstacle := too_old():
+        raise SetupFailure(
+            f"{built.name} holds {built.engine} plans, which cannot run on the {gpu_name()} because {obstacle}",
+            f"rebuild it for the CPU with `{built.rebuild_with(engine=ONNX_RUNTIME, precision='fp32')}`",
         )
     if isinstance(built, Manifest) and built.is_fused and (compute_capability() or (0, 0)) < LOWEST_FUSED_CAPABILITY:
         raise SetupFailure(

@@ -35,6 +35,8 @@ class Library:
                     errors.append(message)
 
         self.logger = Logger()
+        # The parser turns RoiAlign and DeformConv into NVIDIA's own plugins, and a plan with those needs them to load.
+        api.init_libnvinfer_plugins(self.logger, "")
 
     def take_errors(self) -> str:
         """TensorRT signals failure by returning None or False, and gives the reason only to its logger."""

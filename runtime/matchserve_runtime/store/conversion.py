@@ -1,7 +1,7 @@
 """The one description of a converted model."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, TF32_OFF, StoredModel, read_json
@@ -35,6 +35,11 @@ class Conversion(StoredModel):
     # Whether `tolerance` was met by every channel of an output, and not just by the whole of it.
     by_channel: bool = False
     tf32_override: str | None = TF32_OFF
+    # For the stock backend: the plugin library beside the plan, and the outputs that are shape tensors.
+    plugin_library: str | None = None
+    shape_outputs: list[str] = field(default_factory=list)
+    # Whether the plan holds the plugin library, which TensorRT then runs.
+    embeds_plugins: bool = False
 
     @property
     def command(self) -> list[str]:

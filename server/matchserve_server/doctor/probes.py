@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from matchserve_plugins import PluginError, register, takes_plugins
+from matchserve_plugins.library import PluginLibrary
+from matchserve_plugins.registry import register_library
 from matchserve_runtime.engines import tensorrt_library, tf32
 from matchserve_runtime.engines.requirements import require_engine
 from matchserve_runtime.errors import Failure, SetupFailure
@@ -69,6 +71,8 @@ def model(path: str) -> str:
     if isinstance(built, Conversion):
         from matchserve_server.steps.converted import ConvertedStep
 
+        if built.plugin_library:
+            register_library(tensorrt_library.load(built.engine).api, PluginLibrary(folder))
         ConvertedStep(folder, 0)
         return f"loads, {built.computed_by}"
 

@@ -10,12 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.errors import BadInput, SetupFailure
 from matchserve_server.launch.search_paths import LIBRARIES, link_farm, package_folder, search_paths
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 INSTALL_CPU = "run `pip install '.[cpu]'` in the matchserve checkout"
 STUB = "triton_python_backend_stub"
+HTTP_LIMIT, PLUGINS = "http-max-input-size", "--backend-config=tensorrt,plugins="
+# This holds two images of the largest size, in base64.
+MAX_HTTP_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,20 @@ class Tritonserver:
                     "or let `matchserve serve` start Triton"
                 )
         backends = [f"--backend-directory={self.backends}"] if self.backends else []
-        return [str(self.path), *backends, f"--model-repository={repository.absolute()}", *options]
+        # Releases that have this option stop at 64 MiB without it, and earlier ones would refuse it.
+        limit = [f"--{HTTP_LIMIT}={MAX_HTTP_BYTES}"] * (
+            not self.backends and HTTP_LIMIT.encode() in self.path.read_bytes()
+        )
+        models = f"--model-repository={repository.absolute()}"
+        return [str(self.path), *backends, models, *limit, *_with_plugins(options, repository.absolute())]
+
+
+def _with_plugins(options: Sequence[str], repository: Path) -> list[str]:
+    """The stock backend takes one list of libraries for all models. One copy of ours serves every plan."""
+    ours = sorted(repository.glob(f"*/*/{PluginLibrary(repository).self_registering.name}"))[:1]
+    theirs = [option for option in options if ours and option.startswith(PLUGINS)]
+    paths = ";".join([*(option.removeprefix(PLUGINS) for option in theirs), *map(str, ours)])
+    return [option for option in options if option not in theirs] + [PLUGINS + paths] * len(ours)
 
 
 def is_plain(path: Path) -> bool:

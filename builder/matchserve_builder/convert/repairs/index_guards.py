@@ -26,11 +26,15 @@ def add_guards(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]
     return guarded, guards
 
 
+def needs_guard(node: onnx.NodeProto, flow: DataFlow) -> bool:
+    """Indices that follow from shapes alone are tried by the check, at both ends of the profile."""
+    return node.op_type in BY_AXIS + BY_TUPLE and node.input[1] in flow.from_values and not _are_ranks(node, flow)
+
+
 def _guard_graph(flow: DataFlow, names: Iterator[str]) -> dict[str, str]:
     nodes, guards = [], dict[str, str]()
     for node in flow.graph.node:
-        # Indices that follow from shapes alone are tried by the check, at both ends of the profile.
-        if node.op_type in BY_AXIS + BY_TUPLE and node.input[1] in flow.from_values and not _are_ranks(node, flow):
+        if needs_guard(node, flow):
             name = next(names)
             nodes += _guard(node, name)
             node.input[1], guards[name] = f"{name}/safe", label(node)
