@@ -16,15 +16,15 @@ from matchserve import Client, DeadlineExceeded, Features, InputError, Matchserv
 from matchserve.results import frozen
 from matchserve.transport import wire
 from matchserve_server.launch.endpoints import free_port
-from support.compare import best
+from support import authors
 from support.running import all_at_once, batches_above_one
 
 MODEL = "superglue-outdoor"
 
 
 @pytest.fixture(scope="module")
-def features(many_features):
-    return best(many_features[0], 100)
+def features(small):
+    return authors.superpoint(small[0], 100)
 
 
 @pytest.mark.parametrize("model", ["sift", MODEL])
@@ -63,7 +63,7 @@ def test_messages_hold_what_tritonclient_puts_in_them(tensors):
 
 
 def test_features_take_lists_and_doubles(client, features):
-    loose = Features(features.keypoints.tolist(), features.scores.astype(float), features.descriptors, [1040.0, 704])
+    loose = Features(features.keypoints.tolist(), features.scores.astype(float), features.descriptors, [320.0, 216])
     np.testing.assert_array_equal(client.match_features(loose, features, MODEL).matches0, np.arange(100))
 
 

@@ -1,6 +1,6 @@
 """Padding and batching change no match."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -16,30 +16,27 @@ from support import authors
 from support.compare import best, brute_force_ratio_test
 from support.running import all_at_once, batches_above_one
 
-# The GPU tests go on to the largest bucket.
+# A CPU pads a pair only to its longer side. The GPU tests take SuperGlue to the edges of every bucket.
+COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), (256, 256), (255, 205), (207, 257)]
+COUNTS += [(512, 462), (463, 513), (600, 1025), (2048, 600)]
+# The ratio test costs next to nothing. Each edge is the longer side in turn.
 EDGES = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= 4096]
-# Each edge decides the bucket, on alternating sides, against a shorter side.
-COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), (256, 256), (1024, 1024)] + [
-    (count, min(count - 50, 600))[:: (-1) ** index] for index, count in enumerate(EDGES)
-]
-
-
-@pytest.fixture(scope="module", params=["superglue-outdoor", "sift"])
-def model(request):
-    return request.param
+AT_EDGES = [(count, min(count - 50, 600))[:: (-1) ** index] for index, count in enumerate(EDGES)]
+CASES = {"superglue-outdoor": COUNTS, "sift": sorted({*COUNTS, *AT_EDGES, (1024, 1024)})}
 
 
 @pytest.fixture(scope="module")
-def cases(model, client, greys, many_features):
-    """Each pair of features, with what the unpadded oracle makes of it."""
-    if model == "sift":
-        features = [client.extract(grey, model, resize=1400, max_keypoints=4096) for grey in greys]
-    else:
-        features = many_features
-    assert [len(side) for side in features] == [4096, 4096]
-    oracle = brute_force_ratio_test if model == "sift" else authors.superglue
-    pairs = {counts: tuple(map(best, features, counts)) for counts in COUNTS}
-    return {counts: (pair, oracle(*pair)) for counts, pair in pairs.items()}
+def cases(client, greys, many_features):
+    """Gives a model's pair of features of those counts, and what the unpadded oracle makes of it."""
+    sift = [client.extract(grey, "sift", resize=1400, max_keypoints=4096) for grey in greys]
+    assert [len(side) for side in (*sift, *many_features)] == [4096] * 4
+
+    @cache
+    def case(model, counts):
+        features, oracle = (sift, brute_force_ratio_test) if model == "sift" else (many_features, authors.superglue)
+        return (pair := tuple(map(best, features, counts))), oracle(*pair)
+
+    return case
 
 
 def assert_as_expected(found, expected):
@@ -48,17 +45,18 @@ def assert_as_expected(found, expected):
         assert getattr(found, name).shape == value.shape
 
 
-@pytest.mark.parametrize("counts", COUNTS, ids=str)
+@pytest.mark.parametrize(("model", "counts"), [(model, x) for model in CASES for x in CASES[model]], ids=str)
 def test_alone(client, model, cases, counts):
-    pair, expected = cases[counts]
+    pair, expected = cases(model, counts)
     found = client.match_features(*pair, model)
     assert_as_expected(found, expected)
     assert len(found) > 30 or min(counts) <= 2
 
 
+@pytest.mark.parametrize("model", CASES)
 def test_batched_with_other_counts(public_client, url, model, cases):
     """On a CPU, a long pair runs alone even within Triton's batch. One such pair shows that for the slow model."""
-    batched = [case for counts, case in cases.items() if model == "sift" or max(counts) <= CPU_BATCH_KEYPOINTS + 1]
+    batched = [cases(model, x) for x in CASES[model] if model == "sift" or max(x) <= CPU_BATCH_KEYPOINTS + 1]
     before = batches_above_one(url, f"{model}_matcher")
     results = all_at_once([partial(public_client.match_features, *pair, model) for pair, _ in batched])
     for found, (_, expected) in zip(results, batched, strict=True):

@@ -26,11 +26,10 @@ from support.seeded import seeded_lightglue, seeded_matches
 MODEL, SEEDED = "lightglue-disk", "lightglue-superpoint"
 # DISK's scores reach about 150, where SuperPoint's stop at 1.
 SCORE_SCALE = 100
-# Each edge decides the bucket, on alternating sides. The GPU tests go on to the largest bucket.
-EDGES = [255, 256, 257, 511, 512, 513, 1023, 1024, 1025]
-COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), (256, 256)] + [
-    (count, 200)[:: (-1) ** index] for index, count in enumerate(EDGES)
-]
+# A CPU pads a pair only to its longer side. The GPU tests go to the edges of every bucket.
+MOST = 1025
+COUNTS = [(0, 0), (0, 40), (40, 0), (1, 1), (1, 40), (40, 1), (2, 2), (2, 300), (256, 256), (255, 200), (200, 257)]
+COUNTS += [(512, 200), (200, 512), (200, MOST)]
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +54,8 @@ def colours(photos):
 @pytest.fixture(scope="module")
 def cases(client, photos):
     """Each pair of features, with what the authors' unpadded module makes of it."""
-    features = [client.extract(path, MODEL, max_keypoints=max(EDGES)) for path in photos]
-    assert [len(side) for side in features] == [max(EDGES)] * 2
+    features = [client.extract(path, MODEL, max_keypoints=MOST) for path in photos]
+    assert [len(side) for side in features] == [MOST] * 2
     pairs = {counts: tuple(map(best, features, counts)) for counts in COUNTS}
     return {counts: (pair, authors.lightglue(*pair)) for counts, pair in pairs.items()}
 
