@@ -131,10 +131,25 @@ def test_attention_asks_for_as_many_blocks_as_fit(architecture, blocks):
     [
         "g (float[1, 1, 8, 8] x) => (float[1, 1, 7, 7] y) { [it] y = LpPool <p = 3, kernel_shape = [2, 2]> (x) }",
         "g (uint8[4] x) => (bool[4] y) { [it] y = Less(x, x) }",
+        "g (uint8[4] x) => (bool[4] y) { [it] y = GreaterOrEqual(x, x) }",
     ],
-    ids=["assertion", "error code"],
+    ids=["assertion", "error code", "a later error"],
 )
 def test_a_refusal_by_the_parser_is_in_words(tmp_path, text):
     with pytest.raises(BadInput, match=r": it\nExport .* or try --engine onnxruntime") as refusal:
         convert(graphs.saved(tmp_path / "m.onnx", text), tmp_path, engine="tensorrt-rtx")
-    assert not re.search(r"==|::|Assertion|Error Code|\.cpp", str(refusal.value))
+    assert not re.search(r"==|::|Assertion|Error Code|\.cpp|-1", str(refusal.value))
+
+
+def test_a_refusal_by_the_builder_names_the_node_and_keeps_tensorrts_words(tmp_path):
+    text = """g (float[8] x, int8 zero) => (float[8] y) {
+        scale = Constant <value_float = 0.1> ()
+        a = Neg(x)
+        b = Exp(a)
+        [rounding] c = QuantizeLinear(b, scale, zero)
+        d = DequantizeLinear(c, scale, zero)
+        y = Neg(d)
+    }"""
+    message = r"QuantizeLinear node 'rounding': .* on float32\[8\], .*onnxruntime.\nTensorRT said: .*zero_point"
+    with pytest.raises(BadInput, match=message):
+        convert(graphs.saved(tmp_path / "m.onnx", text), tmp_path, engine="tensorrt-rtx")

@@ -10,6 +10,7 @@ from matchserve_builder.convert.programs import Target
 from matchserve_builder.convert.support import require_supported
 from matchserve_builder.plans.engine_choice import Engine, choose_engine
 from matchserve_builder.plans.plugins import plugins_in
+from matchserve_builder.triton.stock_backend import with_shape_outputs
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.errors import BadInput, Failure
 from matchserve_runtime.files import require_writable, write_atomically
@@ -83,7 +84,7 @@ class Export(ConvertBuild):
         plugins = self._target.plugins if built.plugin_nodes else None
         if self._is_plan:
             (content,) = built.files.values()
-            lines = other_tools.lines_for_plan(self._out, result.program, reader, plugins)
+            lines = other_tools.lines_for_plan(self._out, with_shape_outputs(result, content), reader, plugins)
         else:
             require_supported(built.graph, reader)
             content = built.graph_for_tensorrt().SerializeToString()

@@ -52,6 +52,8 @@ def write(op: NodeWriter, node: onnx.NodeProto, data: str, indices: str, largest
         rows, count, table = largest.data[axis], largest.indices[axis], data
     else:
         axis, rank, depth = 0, 2, largest.indices[-1]
+        if not depth:
+            raise BadInput(f"{label(node)} has empty index tuples, which are not written in native layers; {REMEDY}")
         rows, count = math.prod(largest.data[:depth]), math.prod(largest.indices[:-1])
         table, indices = op("Flatten", data, axis=depth), _row_numbers(op, data, indices, largest)
         updates = op("Flatten", updates, axis=len(largest.indices) - 1)

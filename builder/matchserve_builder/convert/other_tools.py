@@ -7,6 +7,7 @@ import shlex
 import tempfile
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,16 @@ import onnx
 
 from matchserve_builder.convert.programs import BuiltProgram, Target
 from matchserve_builder.plans.engine_choice import Engine
+from matchserve_builder.triton import stock_backend
+from matchserve_builder.triton.configs import converted_config
+from matchserve_builder.triton.layout import name_from
 from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.engines import tf32
-from matchserve_runtime.store.manifest import TENSORRT_RTX
+from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.manifest import STOCK_BACKEND, TENSORRT_RTX
 from matchserve_runtime.store.program import Program, Range
+from matchserve_runtime.store.repository import CONFIG
 
 ENDS = ("min", "opt", "max")
 
@@ -42,26 +48,33 @@ def lines_for_graph(file: Path, program: Program, engine: Engine, plugins: Plugi
     return {"trtexec": _trtexec(engine, plugins, trtexec), "Polygraphy": _polygraphy(engine, plugins, polygraphy)}
 
 
-def lines_for_plan(file: Path, program: Program, engine: Engine, plugins: PluginLibrary | None) -> dict[str, str]:
-    """By tool, the command that loads a plan and runs it on random inputs of the usual shapes."""
-    limits, loaded = _varying(program), None if plugins and plugins.is_embedded else plugins
+def lines_for_plan(file: Path, conversion: Conversion, engine: Engine, plugins: PluginLibrary | None) -> dict[str, str]:
+    """By tool, the command that loads a plan. The first two run it on random inputs of the usual shapes."""
+    limits, loaded = _varying(conversion.program), None if plugins and plugins.is_embedded else plugins
     trtexec = [f"--loadEngine={file}", *([f"--shapes={_for_trtexec(limits, 1)}"] if limits else [])]
     polygraphy: list[object] = ["run", file, "--model-type=engine", "--trt"]
     polygraphy += ["--input-shapes", *_for_polygraphy(limits, 1)] if limits else []
-    triton = f"none, since its stock backend does not load the plans of {TENSORRT_RTX}"
-    if engine.name != TENSORRT_RTX:
-        # The backend completes the config from the plan.
-        folder = Path("models", file.stem, "1")
-        server = ["tritonserver", "--model-repository=models"]
-        if plugins:
-            setting = "version-compatible=true" if plugins.is_embedded else f"plugins={plugins.self_registering}"
-            server.append(f"--backend-config=tensorrt,{setting}")
-        triton = f"{_line(['install', '-D', '-m644', file, folder / 'model.plan'])} && {_line(server, engine)}"
     return {
         "trtexec": _trtexec(engine, loaded, trtexec),
         "Polygraphy": _polygraphy(engine, loaded, polygraphy),
-        "Triton": triton,
+        "Triton": _triton(file, conversion, engine, plugins),
     }
+
+
+def _triton(file: Path, conversion: Conversion, engine: Engine, plugins: PluginLibrary | None) -> str:
+    if engine.name == TENSORRT_RTX:
+        return f"none, since its stock backend does not load the plans of {TENSORRT_RTX}"
+    if reason := stock_backend.obstacle(conversion.program):
+        return f"none, since {reason}"
+    # Left to complete the config, the backend would batch along any first axis that varies.
+    stock = replace(conversion, name=name_from(file), backend=STOCK_BACKEND)
+    config = " ".join(converted_config(stock, None)[CONFIG].decode().partition("\n")[2].split())
+    folder, server = Path("models", stock.name), ["tritonserver", "--model-repository=models"]
+    if plugins:
+        setting = "version-compatible=true" if plugins.is_embedded else f"plugins={plugins.self_registering}"
+        server.append(f"--backend-config=tensorrt,{setting}")
+    copy = _line(["install", "-D", "-m644", "--backup", "--", file, folder / "1" / stock_backend.PLAN_FILE])
+    return f"{copy} && {_line(['printf', '%s', config])} > {_line([folder / CONFIG])} && {_line(server, engine)}"
 
 
 def leave_evidence(

@@ -79,7 +79,7 @@ def choose(model: onnx.ModelProto, mode: str, trials: Trials, ours: str, *, on_c
             else:
                 raise BadInput(
                     f"{label(node)} needs our kernel because {verdict.reason}, and that cannot run inside an If, a "
-                    f"Loop or a Scan; move the scatter out of it, or use --engine {ONNX_RUNTIME}"
+                    f"Loop or a Scan; move the scatter out of it, or serve the model with --engine {ONNX_RUNTIME}"
                 )
             choice.notes.append(f"{label(node)}: {how}")
     return choice

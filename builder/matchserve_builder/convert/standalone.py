@@ -5,6 +5,7 @@ that update, as the plugin does.
 """
 
 import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 
 from matchserve_builder.convert import native_scatters
-from matchserve_builder.convert.dataflow import DataFlow, attributes_of, subgraphs, with_outputs
+from matchserve_builder.convert.dataflow import DataFlow, all_nodes, attributes_of, subgraphs, with_outputs
 from matchserve_builder.convert.native_scatters import Operands
 from matchserve_builder.convert.node_writer import NodeWriter
 from matchserve_builder.convert.original import open_session
@@ -33,11 +34,13 @@ def make_standalone(
     """
     native = {} if with_plugins else _largest_operands(model, scatters, trials)
     opset = next(one.version for one in model.opset_import if one.domain in ("", "ai.onnx"))
-    result, numbers = deepcopy(model), itertools.count()
+    # The graph may have been through this before.
+    earlier = [re.match(rf"{PREFIX}_(\d+)/", name) for node in all_nodes(model.graph) for name in node.output]
+    first = max((int(found[1]) + 1 for found in earlier if found), default=0)
+    result, numbers = deepcopy(model), itertools.count(first)
     _bound_graph(DataFlow(result.graph), numbers, native, set(scatters) - set(native), opset)
-    count = next(numbers) + len(scatters) - len(native)
-    note = f"indices: out of range, a gather takes the nearest entry and a scatter drops the update ({count} nodes)"
-    return result, [note] if count else []
+    note = "indices: out of range, a gather takes the nearest entry and a scatter drops the update"
+    return result, [note] if scatters or next(numbers) > first else []
 
 
 def _largest_operands(model: onnx.ModelProto, scatters: Collection[str], trials: Trials) -> dict[str, Operands]:

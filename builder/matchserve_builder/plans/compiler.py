@@ -41,8 +41,8 @@ class ParsedGraph:
         # The parser owns the weights until the plan is built.
         self._parser = api.OnnxParser(self._network, logger)
         errors = [] if self._parser.parse(graph) else map(self._parser.get_error, range(self._parser.num_errors))
-        self.errors = [ParserError(one.node_name(), one.node_operator(), _reason(one.desc())) for one in errors]
-        self._library.take_errors()
+        logged = self._library.take_errors()
+        self.errors = [ParserError(one.node_name(), one.node_operator(), _reason(one.desc(), logged)) for one in errors]
 
     def shape_inputs(self) -> list[str]:
         """The inputs whose values decide a shape."""
@@ -79,12 +79,15 @@ class ParsedGraph:
         return bytes(plan)
 
 
-def _reason(description: str) -> str:
+def _reason(description: str, logged: str) -> str:
     """The parser's reason for refusing a node, without the failed assertion or the place in its source."""
     lines = [
         line for line in description.splitlines() if "cudaError" not in line and not line.startswith("Invalid Node")
     ]
     reason = lines[0] if lines else ""
+    if re.search(r"rank is -1|: -1 != ", reason) and "Error Code" in logged:
+        # A rank of -1 follows from an earlier error, which only the log has.
+        reason = logged.partition("; ")[0]
     if re.search(r"plugin.* not found|failed to load \w+ plugin|Plugin not found", reason):
         return "this TensorRT has neither a layer nor a plugin for it"
     if "Internal Error" in reason:

@@ -44,7 +44,7 @@ def backend_for_program(program: Program, requested: str, report: Report) -> str
     """The backend that was asked for, unless a converted model needs more than one plan with nothing around it."""
     if requested != STOCK_BACKEND:
         return requested
-    if reason := _obstacle(program):
+    if reason := obstacle(program):
         return _python_instead(reason, report)
     report(f"Backend: {STOCK_BACKEND}")
     return STOCK_BACKEND
@@ -61,16 +61,20 @@ def completed(
     """A converted model's description and files, with what the stock backend needs beside the plan."""
     if conversion.backend != STOCK_BACKEND:
         if plugins:
-            raise BadInput(f"{_obstacle(conversion.program)}; leave out --plugins, to serve it from the Python backend")
+            raise BadInput(f"{obstacle(conversion.program)}; leave out --plugins, to serve it from the Python backend")
         return conversion, files
     library = library_files(plugins if uses_plugins else None)
     conversion = replace(conversion, plugin_library=next(iter(library), None))
-    if conversion.gpu:
-        # Only a loaded plan tells, and the backend asks it the same question.
-        plan = Plan(conversion, PLAN_FILE, files[PLAN_FILE], 0)
-        marked = [spec.name for spec in conversion.program.outputs if plan.engine.is_shape_inference_io(spec.name)]
-        conversion = replace(conversion, shape_outputs=marked)
-    return conversion, files | library
+    return with_shape_outputs(conversion, files[PLAN_FILE]), files | library
+
+
+def with_shape_outputs(conversion: Conversion, content: bytes) -> Conversion:
+    """Only a loaded plan tells which outputs are shape tensors, and the backend asks it the same question."""
+    if not conversion.gpu:
+        return conversion
+    plan = Plan(conversion, PLAN_FILE, content, 0)
+    marked = [spec.name for spec in conversion.program.outputs if plan.engine.is_shape_inference_io(spec.name)]
+    return replace(conversion, shape_outputs=marked)
 
 
 def _python_instead(reason: str, report: Report) -> str:
@@ -78,7 +82,8 @@ def _python_instead(reason: str, report: Report) -> str:
     return PYTHON_BACKEND
 
 
-def _obstacle(program: Program) -> str | None:
+def obstacle(program: Program) -> str | None:
+    """Why the stock backend cannot run a converted model, if it cannot."""
     if program.holds_plugins or any(stage.scatter for stage in program.stages):
         return f"its scatters need our plugin, which is Python; {WITH_LIBRARY}"
     if program.guards:

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from google.protobuf import text_format
 from PIL import Image
+from tritonclient.grpc import model_config_pb2 as triton
 
 from matchserve_builder.convert import other_tools
 from matchserve_builder.convert.convert import convert
@@ -66,6 +68,7 @@ def test_a_repaired_graph_agrees_with_the_original_and_builds_by_the_printed_lin
     assert not Path("model_repository").exists()
     assert "--maxShapes=data:64x8,at:300x1,updates:300x8" in printed_line(output, "trtexec")
     succeeds(f"""polygraphy run "it's.onnx" --onnxrt {compared}""", here)
+    assert main(["convert", "it's.onnx", "--out=twice.onnx", "--inputs=in.json"]) == 0
     succeeds(printed_line(output, "Polygraphy"), here)
     assert Path("it's.plan").stat().st_size > 1000
 
@@ -130,10 +133,10 @@ def test_a_request_that_cannot_be_met_changes_no_file(here, capsys, flags, messa
 def test_the_lines_for_mainline_tensorrt(here):
     Path("old.onnx").write_text("replaced")
     file = graphs.saved(here / "m.onnx", 'g (float[n, 3] "x:0") => (float[n, 3] y) { y = Neg("x:0") }')
-    program = export(file, here / "old.onnx", shapes=["x:0:1x3:2x3:4x3"], overwrite=True).program
+    built = export(file, here / "old.onnx", shapes=["x:0:1x3:2x3:4x3"], overwrite=True)
     assert onnx.load("old.onnx").graph.node[0].op_type == "Neg"
     engine, plugins = Engine("tensorrt", "", tf32_override=None), PluginLibrary(Path("/p"))
-    lines = other_tools.lines_for_plan(Path("m.plan"), program, engine, plugins)
+    lines = other_tools.lines_for_plan(Path("m.plan"), built, engine, plugins)
     words = subprocess.check_output(f"printf '%s\\n' {lines['trtexec']}", shell=True, text=True).split()
     assert words == [
         "trtexec",
@@ -142,6 +145,17 @@ def test_the_lines_for_mainline_tensorrt(here):
         f"--staticPlugins={plugins.self_registering}",
     ]
     assert lines["Triton"].endswith(f"--backend-config=tensorrt,plugins={plugins.self_registering}")
+    Path("m.plan").write_text("plan")
+    subprocess.run(lines["Triton"].rpartition(" && ")[0], shell=True, check=True)
+    config = text_format.Parse(Path("models/m/config.pbtxt").read_text(), triton.ModelConfig())
+    assert (config.platform, config.max_batch_size, config.input[0].dims) == ("tensorrt_plan", 0, [-1, 3])
+    assert Path("models/m/1/model.plan").read_text() == "plan"
+
+
+def test_the_printed_line_gives_the_values_of_an_input_that_decides_a_shape(here, capsys):
+    graphs.saved(here / "m.onnx", graphs.TOP_K)
+    assert main(["convert", "m.onnx", "--out=top.onnx", "--engine=tensorrt-rtx", *graphs.TOP_K_FLAGS]) == 0
+    succeeds(printed_line(capsys.readouterr().out, "Polygraphy"), here)
 
 
 def test_polygraphys_saved_inputs_are_samples(here):

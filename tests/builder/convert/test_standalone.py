@@ -38,6 +38,10 @@ def in_native_layers(case, opset=18):
 def test_native_layers_give_what_the_specification_does(kind):
     for seed in range(7):
         case = scatters.random_case(seed, *kind)
+        if kind[0] == "ScatterND" and not case.indices.shape[-1]:
+            with pytest.raises(BadInput, match="empty index tuples"):
+                in_native_layers(case)
+            continue
         if kind[2] == "int64" and kind[1] == "add":
             # ONNX Runtime, which runs the layers here, sums integers as doubles.
             case = case._replace(data=case.data >> 24, updates=case.updates >> 24)
