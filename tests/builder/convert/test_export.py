@@ -67,7 +67,7 @@ def test_a_repaired_graph_agrees_with_the_original_and_builds_by_the_printed_lin
     assert [one.name for one in (*after.input, *after.output)] == [one.name for one in (*before.input, *before.output)]
     assert not Path("model_repository").exists()
     assert "--maxShapes=data:64x8,at:300x1,updates:300x8" in printed_line(output, "trtexec")
-    succeeds(f"""polygraphy run "it's.onnx" --onnxrt {compared}""", here)
+    assert "Pass Rate: 100.00%" in succeeds(f"""polygraphy run "it's.onnx" --onnxrt {compared}""", here)
     assert main(["convert", "it's.onnx", "--out=twice.onnx", "--inputs=in.json"]) == 0
     succeeds(printed_line(output, "Polygraphy"), here)
     assert Path("it's.plan").stat().st_size > 1000
@@ -89,7 +89,7 @@ def test_a_plan_runs_under_plain_polygraphy_and_agrees_with_onnx_runtime(here):
     assert "Error against ONNX Runtime" in result.stdout, result.stderr
     line = printed_line(result.stdout, "Polygraphy")
     assert "PASSED" in succeeds(line, here)
-    assert "Pass Rate: 100.0%" in succeeds(f"{line.partition(' --input-shapes')[0]} {compared}", here)
+    assert "Pass Rate: 100.00%" in succeeds(f"{line.partition(' --input-shapes')[0]} {compared}", here)
 
 
 @pytest.mark.gpu
@@ -102,7 +102,7 @@ def test_a_plan_drops_and_clamps_bad_indices_under_plain_polygraphy(here):
     Path("in.json").write_bytes(other_tools.polygraphy_json([sample]))
     succeeds("polygraphy run safe.onnx --onnxrt --load-inputs in.json --save-outputs out.json", here)
     run = "POLYGRAPHY_USE_TENSORRT_RTX=1 polygraphy run m.plan --model-type=engine --trt"
-    assert "Pass Rate: 100.0%" in succeeds(f"{run} --load-inputs in.json --load-outputs out.json", here)
+    assert "Pass Rate: 100.00%" in succeeds(f"{run} --load-inputs in.json --load-outputs out.json", here)
 
 
 @pytest.mark.parametrize(
