@@ -13,6 +13,7 @@ WEIGHTS ?=
 JOBS = $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 
 RUN = $(if $(VENV),$(VENV)/bin/)python
+INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --no-compile
 installed = $(if $(VENV),$(VENV)/installed-$(1))
 
 # The tests of the deployment files run programs that pip does not have. Without micromamba, they look on PATH.
@@ -30,11 +31,13 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
 endif
 
-.PHONY: dev demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
+.PHONY: dev tools demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
 .PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction
 .NOTPARALLEL:
 
-dev: $(call installed,dev) $(TOOLS)
+dev: $(call installed,dev) tools
+
+tools: $(TOOLS)
 
 demo: $(call installed,$(EXTRA))
 	@$(RUN) scripts/demo.py --a="$$GIVEN_A" --b="$$GIVEN_B" --weights="$$GIVEN_WEIGHTS" --engine=$(ENGINE)
@@ -79,7 +82,7 @@ benchmark-reconstruction: $(call installed,dev)
 		--peer-weights="$$($(RUN) tests/support/authors.py lightglue-disk)" $(ARGS)
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
-	$(RUN) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	@# Else a checkout named matchserve hides the package from scripts run in the folder above it.
 	@echo "$$PWD/client" >"$$($(RUN) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/matchserve-client.pth"
 	@touch $@

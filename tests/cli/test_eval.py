@@ -9,7 +9,7 @@ from PIL import Image
 
 from matchserve.photo_sets.evaluation.metrics import pose_auc
 from support import scene
-from support.running import matchserve
+from support.in_process import matchserve_here as matchserve
 
 
 def test_auc_of_the_authors_errors(data):

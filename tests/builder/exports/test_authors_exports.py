@@ -60,7 +60,16 @@ def reports(folder, engine, greys):
 
 @pytest.fixture(scope="module")
 def url(folder, reports):
-    with running_server(folder / "model_repository", extra_options=["--model-load-thread-count=12"]) as server:
+    only = [
+        "dynamic",
+        "dynamic_features",
+        "fixed",
+        "leaky",
+        "lightglue_features",
+        *(f"{name}~direct" for name in BUILDS),
+    ]
+    options = ["--model-load-thread-count=12"]
+    with running_server(folder / "model_repository", only=only, extra_options=options) as server:
         yield server.url
 
 
