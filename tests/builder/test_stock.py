@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from matchserve import Client, Features
+from matchserve import Client
 from matchserve_builder.build import build
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.exports.build import build_exports
@@ -24,6 +24,7 @@ from matchserve_runtime.settings import MAX_QUEUE_LENGTH
 from matchserve_server.launch import servable
 from matchserve_server.launch.server import running_server
 from support import graphs
+from support.compare import best
 from support.running import all_at_once, snapshot
 
 TILE = "tile (float[n, 4] rows, int64[2] size) => (float[a, b] tiled) { tiled = Expand(rows, size) }"
@@ -200,10 +201,6 @@ def swapped(layout, tmp_path_factory):
 
 def test_the_same_ensembles_give_the_same_matches(swapped, client, greys):
     whole = [client.extract(grey, "sift") for grey in greys]
-
-    def best(features, count):
-        arrays = features.keypoints[:count], features.scores[:count], features.descriptors[:, :count]
-        return Features(*arrays, features.image_size)
 
     # Sent together, so that equal buckets share a batch and the others must not.
     pairs = [(best(whole[0], count), best(whole[1], count - 50)) for count in (200, 250, 256, 300, 500, 900) * 2]

@@ -70,7 +70,8 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
         "matchserve_runtime",
         "matchserve_server",
     }
-    kernels = {str(path.relative_to(ROOT / "plugins")) for path in ROOT.glob("plugins/matchserve_plugins/**/*.cu")}
+    sources = (path for path in ROOT.glob("plugins/matchserve_plugins/**/*") if path.suffix in (".cu", ".cpp"))
+    kernels = {str(path.relative_to(ROOT / "plugins")) for path in sources}
     assert "matchserve_plugins/scatter.cu" in kernels
     assert {name for name in names if not name.endswith((".py", "py.typed"))} == kernels
 

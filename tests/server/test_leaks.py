@@ -16,8 +16,6 @@ import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from test_reload import install_sum
-from test_serve import triton_of
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Client
@@ -28,7 +26,8 @@ from matchserve_server.launch.server import running_server
 from matchserve_server.launch.triton_options import RESTRICTING
 from support.in_process import matchserve_here
 from support.running import port_options
-from support.serving import serving
+from support.serving import serving, triton_of
+from support.sums import install_sum
 
 CLOSED_CALLS = [
     lambda client: client.get_system_shared_memory_status(),

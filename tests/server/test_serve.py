@@ -30,8 +30,9 @@ from matchserve_server.launch.server import running_server
 from matchserve_server.launch.tritonserver import find_tritonserver
 from support.certificates import self_signed
 from support.in_process import matchserve_here
+from support.plain import descendants
 from support.running import all_at_once, port_options
-from support.serving import serving
+from support.serving import serving, triton_of
 
 
 @pytest.fixture
@@ -40,14 +41,6 @@ def one_model(sift_repository):
     for folder in sift_repository.glob("sift_*"):
         shutil.rmtree(folder)
     return sift_repository
-
-
-def descendants(process):
-    return psutil.Process(process.pid).children(recursive=True)
-
-
-def triton_of(process):
-    return next((child for child in descendants(process) if child.name() == "tritonserver"), None)
 
 
 def listening(process):

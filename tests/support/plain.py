@@ -37,5 +37,5 @@ def inputs_of(tensors):
     ]
 
 
-def descendants():
-    return set(psutil.Process().children(recursive=True))
+def descendants(process=None):
+    return set(psutil.Process(process and process.pid).children(recursive=True))

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 
+from support.plain import descendants
 from support.running import COMMAND, port_options
 
 
@@ -19,3 +20,7 @@ def serving(repository, *options, wait=True):
         finally:
             # Its supervisor clears up, without the seconds that Triton takes to stop in good order.
             process.kill()
+
+
+def triton_of(process):
+    return next((child for child in descendants(process) if child.name() == "tritonserver"), None)

@@ -1,9 +1,6 @@
 """LightGlue's and DISK's weights load from each published layout and from the hub, strictly."""
 
-import http.server
-import os
 import shutil
-import threading
 
 import numpy as np
 import pytest
@@ -14,6 +11,7 @@ from matchserve_builder.families import PRESETS
 from matchserve_builder.weights.files import tensors_digest
 from matchserve_runtime.errors import BadInput
 from support import authors
+from support.hub import environment_for, hub_of
 from support.running import linked_copy, matchserve
 from support.seeded import seeded_lightglue
 
@@ -104,30 +102,14 @@ def test_the_hub_must_give_the_authors_own_files(tmp_path, disk_repository):
         "/kornia/lightglue/resolve/main/disk_lightglue.pth": b"replaced since",
     }
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(200 if self.path in served else 404)
-            size = len(served.get(self.path, b""))
-            for name, value in ("Content-Length", size), ("ETag", f'"{size}"'), ("X-Repo-Commit", f"{size:040}"):
-                self.send_header(name, value)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(served.get(self.path, b""))
-
     def build():
         return matchserve("build", "lightglue-disk", "--engine", "onnxruntime", cwd=tmp_path, env=environment)
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hub")}
-        environment["NO_PROXY"] = "127.0.0.1"
+    with hub_of(served) as port:
+        environment = environment_for(port, tmp_path / "hub")
         refused = build()
         served[list(served)[1]] = (authors.disk_weights() / "disk_lightglue.pth").read_bytes()
         built = build()
-        hub.shutdown()
     assert refused.returncode == 1
     assert "is not the authors' file" in refused.stderr
     assert "--weights DIR" in refused.stderr

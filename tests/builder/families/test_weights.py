@@ -1,11 +1,9 @@
 """Weights load from both published layouts and from the hub, strictly, and never run code."""
 
-import http.server
 import os
 import pickle
 import shutil
 import socket
-import threading
 
 import numpy as np
 import pytest
@@ -16,12 +14,11 @@ from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_builder.weights.files import read_tensors
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.endpoints import free_port
 from support import authors
 from support.compare import agreement, ends_of
-from support.running import matchserve
+from support.hub import environment_for, hub_of
+from support.running import linked_copy, matchserve
 
 MODEL = "superglue-outdoor"
 
@@ -53,43 +50,21 @@ def test_the_other_variants_snapshot_is_refused(snapshot, tmp_path):
 
 
 def build_from_hub(tmp_path, port):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-        "HF_HOME": str(tmp_path / "hub"),
-        "NO_PROXY": "127.0.0.1",
-    }
+    environment = environment_for(port, tmp_path / "hub")
     return matchserve("build", MODEL, "--engine", "onnxruntime", cwd=tmp_path, env=environment)
 
 
-def test_the_pinned_revision_is_downloaded_once(snapshot, repository, tmp_path):
-    content, asked = (snapshot / "model.safetensors").read_bytes(), []
+def test_the_pinned_revision_is_downloaded_once(snapshot, builds, tmp_path):
+    linked_copy(builds.of(MODEL).repository, tmp_path / "model_repository")
     revision = "f4041f88aa6789c46558efaafc98316c6b58a382"
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            self.send_response(200)
-            for name, value in ("Content-Length", len(content)), ("ETag", '"tag"'), ("X-Repo-Commit", revision):
-                self.send_header(name, value)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(content)
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        result = build_from_hub(tmp_path, hub.server_port)
-        hub.shutdown()
+    path = f"/magic-leap-community/superglue_outdoor/resolve/{revision}/model.safetensors"
+    with hub_of({path: (snapshot / "model.safetensors").read_bytes()}, revision) as port:
+        result = build_from_hub(tmp_path, port)
     assert result.returncode == 0, result.stderr
     assert "non-commercial" in result.stdout
-    assert f"/magic-leap-community/superglue_outdoor/resolve/{revision}/model.safetensors" in asked
-    built, expected = (
-        Manifest.read(version_folder(where, MODEL)) for where in (tmp_path / "model_repository", repository)
-    )
-    assert built.networks == expected.networks
-    assert "up to date" in build_from_hub(tmp_path, hub.server_port).stdout
+    # From the hub, and then from its cache, the weights make the very model that the authors' files made.
+    assert "up to date" in result.stdout
+    assert "up to date" in build_from_hub(tmp_path, port).stdout
 
 
 @pytest.mark.timeout(60)

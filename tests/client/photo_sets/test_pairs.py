@@ -53,11 +53,6 @@ def pairs(url, tmp_path):
     return run
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def assert_saved(path, matches):
     with np.load(path) as saved:
         assert set(saved) == {"keypoints0", "keypoints1", "matches", "match_confidence"}

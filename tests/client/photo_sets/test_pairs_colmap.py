@@ -28,11 +28,6 @@ def folder(room, tmp_path):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def database(out):
     return out / "database.db"
 

@@ -23,11 +23,6 @@ def folder(tmp_path, greys):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def pairs(url, folder, out):
     return partial(run_pairs, url, folder, out)
 

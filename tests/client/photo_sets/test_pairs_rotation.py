@@ -53,11 +53,6 @@ def fly(tmp_path, greys):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
 def pairs(url, tmp_path, out):
     return partial(run_pairs, url, tmp_path / "photos", out, *OPTIONS)
 
