@@ -62,7 +62,7 @@ def main() -> int:
         print(f"Using {FALLBACK}: the Hugging Face hub did not supply ALIKED. `make demo WEIGHTS=DIR` uses a copy.")
         status = matchserve([*build, FALLBACK])
     outputs = [f"--out={OUT / 'matches.npz'}", f"--plot={OUT / 'matches.png'}"]
-    return status or matchserve(["match", repository, f"--model={model}", *outputs, "--", *photos])
+    return status or matchserve(["match", "--triton", repository, f"--model={model}", *outputs, "--", *photos])
 
 
 if __name__ == "__main__":

@@ -121,7 +121,8 @@ class MatchingBuild(Build[Manifest]):
     def _check(self, manifest: Manifest, files: dict[str, bytes], reference: agreement.Reference) -> dict[str, float]:
         compiling = f", after compiling for the {manifest.gpu}" if manifest.gpu else ""
         self.report(f"Checking against ONNX Runtime fp32{compiling}")
-        shares = agreement.check_networks(Pipeline(model_from(manifest, lambda file, _: files[file])), reference)
+        model = model_from(manifest, lambda file, _: files[file], lazy=self.request.lazy_shapes)
+        shares = agreement.check_networks(Pipeline(model), reference)
         checked = {case: share for case, share in shares.items() if not _is_reference(manifest, case)}
         said = [f"{case} {checked[case]:.1%}" if case in checked else f"{case} not checked" for case in shares]
         self.report("Agreement: " + "; ".join(said))

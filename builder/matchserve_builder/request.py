@@ -21,6 +21,7 @@ class Request:
         precision: "fp16" or "fp32". By default, fp16 for a matching model on TensorRT, and otherwise fp32.
         backend: Triton's backend for the plans: "python", or "tensorrt" for the stock one.
         no_kernels: Let TensorRT run all of each network, without the fused kernels.
+        lazy_shapes: Compile for the GPU only what the check runs, and leave other shapes to their first use.
         force: Build even if the model is up to date.
         overwrite: As `force`, and replace edited files (after a backup) or a model from another source.
         report: Called with each line of progress.
@@ -31,6 +32,7 @@ class Request:
     precision: str | None = None
     backend: str = PYTHON_BACKEND
     no_kernels: bool = False
+    lazy_shapes: bool = False
     force: bool = False
     overwrite: bool = False
     report: Report = lambda _: None

@@ -57,7 +57,7 @@ def _intrinsics(text: str) -> list[float]:
 def run(options: argparse.Namespace) -> None:
     from PIL import Image
 
-    from matchserve import Client, plot_matches
+    from matchserve import plot_matches
     from matchserve.errors import BadImage
     from matchserve.images import encode
     from matchserve.results import summary_of
@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> None:
     _check_verification(options)
 
     own = exports.build_for_match(options)
-    with serving.server_for(options, [Role.MATCH], own) as (url, model), Client(url, **connection) as client:
+    with serving.matcher_for(options, connection, [Role.MATCH], own) as (client, model):
         start = time.perf_counter()
         try:
             matches = client.match(image0, image1, model, rotation=options.rotation, **settings)

@@ -1,10 +1,9 @@
 """Match many pairs of photos, or of a video's frames, for SuperGlue's tools, hloc or COLMAP."""
 
 import argparse
-import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING
 
 from matchserve_cli import serving
@@ -80,17 +79,8 @@ def _positive(text: str) -> int:
 
 
 def connector(options: argparse.Namespace) -> "Connect":
-    """The options are checked now, and the server is started when the result is called."""
-    from matchserve import Client
-
-    connection = serving.client_options(options)
-
-    @contextlib.contextmanager
-    def connect() -> Iterator[tuple[Client, str | None]]:
-        with serving.server_for(options, serving.ROLES_FOR_SETS) as (url, model), Client(url, **connection) as client:
-            yield client, model
-
-    return connect
+    """The options are checked now, and the model is opened when the result is called."""
+    return partial(serving.matcher_for, options, serving.client_options(options), serving.ROLES_FOR_SETS)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -5,14 +5,18 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from matchserve_builder.default_model import choose_model
 from matchserve_cli.common import add_repository_option, say, user_path
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.settings import RESIZE_FILTERS, Settings
-from matchserve_runtime.store.repository import Role
+from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
+from matchserve_runtime.store.repository import Role, version_folder
+
+if TYPE_CHECKING:
+    from matchserve.matcher import Matcher
 
 SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
 HEADERS_VARIABLE = "MATCHSERVE_HEADERS"
@@ -30,7 +34,7 @@ ROLES_FOR_SETS = (Role.EXTRACT, Role.FEATURES, Role.CACHED, Role.PAD, Role.MATCH
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="default: the only model there is")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--url", metavar="HOST:PORT", help="a running server (default: start a private one)")
+    where.add_argument("--url", metavar="HOST:PORT", help="a running server (default: none is needed)")
     add_repository_option(where)
     parser.add_argument(
         "--resize",
@@ -58,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_client_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--triton", action="store_true", help="start a private Triton (default: run in this process)")
     group = parser.add_argument_group("with --url, which may list several servers between commas")
     group.add_argument("--tls", action="store_const", const=True, help="encrypt and check the server, as --tls-* do")
     for name, meaning in TLS_FILES.items():
@@ -84,6 +89,8 @@ def client_options(options: argparse.Namespace) -> dict[str, Any]:
             raise BadInput(f"--{flag.replace('_', '-')} is for a running server; add --url, or leave it out")
         # Nothing would start a private server again.
         return {"timeout": options.timeout, "reconnect_seconds": 0}
+    if options.triton:
+        raise BadInput("--triton starts a private server, and --url calls a running one; leave out one of the two")
     chosen = _given(options, ["timeout", "trusted_network", "reconnect_seconds"])
     tls = {name.removeprefix("tls_"): value for name, value in _given(options, TLS_FLAGS).items()}
     return chosen | {"tls": Tls(**tls) if tls else bool(options.tls), "headers": _headers(options.header or [])}
@@ -125,6 +132,26 @@ def checked_settings(options: argparse.Namespace) -> dict[str, Any]:
     settings = _given(options, SETTINGS)
     Settings(1, 0, 0).overridden(settings, SETTINGS)
     return settings
+
+
+@contextlib.contextmanager
+def matcher_for(
+    options: argparse.Namespace, connection: Mapping[str, Any], roles: Sequence[Role], model: str | None = None
+) -> Iterator[tuple["Matcher", str | None]]:
+    """What runs the model, and its name. Only Triton runs a model that was built for its stock backend."""
+    from matchserve import Client, load
+    from matchserve_server.steps.process import quieten_decoders
+
+    if options.url is None:
+        model = model or choose_model(options.repository, options.model, say)
+        if not options.triton and Manifest.read(version_folder(options.repository, model)).backend == PYTHON_BACKEND:
+            # This process is ours, so it reads photos as a server's does.
+            quieten_decoders()
+            with load(model, repository=options.repository, timeout=options.timeout) as matcher:
+                yield matcher, model
+            return
+    with server_for(options, roles, model) as (url, model), Client(url, **connection) as client:
+        yield client, model
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
-"""Corresponding points between photos, from a matchserve server."""
+"""Corresponding points between photos, in this process or from a matchserve server."""
 
 from matchserve.async_client import AsyncClient
 from matchserve.client import Client
 from matchserve.errors import DeadlineExceeded, InputError, MatchserveError, ServerUnavailable
 from matchserve.geometry import Geometry
+from matchserve.local import LocalMatcher, load
 from matchserve.model_info import ModelInfo
 from matchserve.plot import plot_matches
 from matchserve.results import Features, Matches, View
@@ -16,11 +17,13 @@ __all__ = [
     "Features",
     "Geometry",
     "InputError",
+    "LocalMatcher",
     "Matches",
     "MatchserveError",
     "ModelInfo",
     "ServerUnavailable",
     "Tls",
     "View",
+    "load",
     "plot_matches",
 ]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matchserve.errors import InputError
+from matchserve.images import as_array
 
 # As SuperGlue's, hloc's and XFeat's code name them, then LightGlue's, then kornia's DISK.
 SCORE_KEYS = "scores", "keypoint_scores", "detection_scores"
@@ -14,7 +15,9 @@ SCORE_KEYS = "scores", "keypoint_scores", "detection_scores"
 
 def is_record(value: object) -> bool:
     """Whether it holds a whole image's features by name. kornia's extractors give objects instead of dictionaries."""
-    return isinstance(value, Mapping) or (hasattr(value, "keypoints") and hasattr(value, "descriptors"))
+    # `Features` are known by `has_scores`, since asking for their descriptors would copy those from a GPU.
+    is_object = hasattr(value, "keypoints") and (hasattr(value, "has_scores") or hasattr(value, "descriptors"))
+    return is_object or isinstance(value, Mapping)
 
 
 def parts_of(record: Any) -> tuple[Any, Any, Any, Any]:
@@ -44,7 +47,7 @@ def as_columns(descriptors: NDArray[Any], count: int) -> NDArray[Any]:
     if descriptors.ndim != 2 or len(descriptors) != count:
         return descriptors
     if descriptors.shape[1] == count > 1:
-        columns, rows = (np.linalg.norm(descriptors, axis=axis) for axis in (0, 1))
+        columns, rows = (np.sqrt(as_array((descriptors * descriptors).sum(axis))) for axis in (0, 1))
         if columns.std() < rows.std():
             return descriptors
     return descriptors.T

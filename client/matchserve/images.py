@@ -15,6 +15,7 @@ from PIL import ExifTags, Image
 from matchserve.errors import BadImage, InputError
 from matchserve.extras import needing
 from matchserve.files import PathLike
+from matchserve.gpu_tensors import gpu_of
 
 
 @runtime_checkable
@@ -200,6 +201,9 @@ def as_array(image: Any) -> NDArray[Any]:
         # PyTorch gives NumPy no tensor that has a gradient, is on a GPU or is in bfloat16.
         image = image.detach().cpu()
         image = image.float() if "bfloat16" in str(image.dtype) else image
+    elif gpu_of(image) is not None and hasattr(image, "get"):
+        # CuPy copies to the host only when it is told to.
+        image = image.get()
     array = np.asarray(image)
     # NumPy does not count the bfloat16 of JAX and ml_dtypes as a float.
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

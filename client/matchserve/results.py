@@ -1,7 +1,7 @@
 """Features and matches. Positions are (x, y) in the stored image's pixels, with (0, 0) the centre of the first."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -11,6 +11,7 @@ from matchserve.errors import InputError
 from matchserve.feature_forms import as_columns, is_record, parts_of, without_batch_axis
 from matchserve.files import PathLike, replacing
 from matchserve.geometry import Geometry, estimate, pose_of
+from matchserve.gpu_tensors import Held, gpu_of
 from matchserve.images import as_array
 from matchserve.pose import cameras_from
 
@@ -20,6 +21,8 @@ Indices = NDArray[np.int32]
 JSON_FORMAT_VERSION = 1
 # The server shrinks a longer image to this, unless it is given a resize.
 DEFAULT_LONG_SIDE = 1600
+# What `Features` have in place of `descriptors` while those are on a GPU.
+_HELD = "_held"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +57,8 @@ class Features:
         view, model, computed_by, fingerprint: `extract` sets these. With the view, `match_features` gives what
             `match` gives at the same resize.
 
-    Each array may be a PyTorch tensor, and may have a batch axis of 1 in front.
+    Each array may be a PyTorch tensor, and may have a batch axis of 1 in front. Descriptors on a GPU are copied
+    there, where a model from `load` takes them, and move to the host when they are first read.
     """
 
     keypoints: Floats
@@ -94,21 +98,22 @@ class Features:
         count = len(keypoints)
         has_scores = scores is not None and (has_scores or bool((as_array(scores) != 1).any()))
         scores = without_batch_axis(_numbers("scores", np.ones(count) if scores is None else scores), 1)
-        descriptors = _numbers("descriptors", descriptors)
-        if from_record or descriptors.ndim == 3:
-            descriptors = as_columns(without_batch_axis(descriptors, 2), count)
+        on_gpu = count > 0 and gpu_of(descriptors) is not None
+        columns: Any = descriptors if on_gpu else _numbers("descriptors", descriptors)
+        if from_record or columns.ndim == 3:
+            columns = as_columns(without_batch_axis(columns, 2), count)
         if scores.shape != (count,):
             raise InputError(f"scores has shape {scores.shape}; give ({count},), one for each keypoint")
-        if descriptors.ndim != 2 or descriptors.shape[1] != count:
-            hint = ": transpose them" if descriptors.ndim == 2 and len(descriptors) == count else ""
-            raise InputError(f"descriptors has shape {descriptors.shape}; give (D, {count}), a column a keypoint{hint}")
+        if len(shape := tuple(columns.shape)) != 2 or shape[1] != count:
+            hint = ": transpose them" if len(shape) == 2 and shape[0] == count else ""
+            raise InputError(f"descriptors has shape {shape}; give (D, {count}), a column a keypoint{hint}")
         if size.shape != (2,) or not ((size >= 1) & (size < 2**31) & (size == np.floor(size))).all():
             raise InputError(f"image_size is {image_size!r}; give (width, height) in whole pixels")
         # The class is frozen.
         vars(self).update(
+            {_HELD: Held(columns)} if on_gpu else {"descriptors": columns},
             keypoints=keypoints,
             scores=scores,
-            descriptors=descriptors,
             image_size=(int(size[0]), int(size[1])),
             view=view,
             model=model,
@@ -119,7 +124,18 @@ class Features:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """A copy goes through the constructor, so that its arrays are read-only too."""
-        return Features, tuple(vars(self).values())
+        return Features, tuple(getattr(self, field.name) for field in fields(self))
+
+    # A type checker would take any name for an attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "descriptors":
+                raise AttributeError(f"'Features' object has no attribute {name!r}")
+            if held := held_descriptors(self):
+                vars(self)[name] = _numbers(name, held.ready())
+                vars(self).pop(_HELD, None)
+            return vars(self)[name]
 
     def __len__(self) -> int:
         return len(self.keypoints)
@@ -135,16 +151,23 @@ class Features:
             raise InputError(
                 f"cannot choose from {len(self)} keypoints ({error}); give a boolean for each, indices or a slice"
             ) from error
-        keypoints, scores, descriptors = self.keypoints[rows], self.scores[rows], self.descriptors[:, rows]
-        return replace(self, keypoints=keypoints, scores=scores, descriptors=descriptors)
+        descriptors = held.ready() if (held := held_descriptors(self)) else self.descriptors
+        return replace(self, keypoints=self.keypoints[rows], scores=self.scores[rows], descriptors=descriptors[:, rows])
 
     # Python would otherwise iterate by `__getitem__`, and NumPy would take it for a sequence.
     __iter__ = None
 
     def __repr__(self) -> str:
         width, height = self.image_size
-        found = f"{len(self)} keypoints with {len(self.descriptors)}-wide descriptors in {width}x{height}"
+        descriptors = held.tensor if (held := held_descriptors(self)) else self.descriptors
+        found = f"{len(self)} keypoints with {len(descriptors)}-wide descriptors in {width}x{height}"
         return f"<Features: {found}{', no scores' * (not self.has_scores)}{f', by {self.model}' * bool(self.model)}>"
+
+
+def held_descriptors(features: Features) -> Held | None:
+    """The descriptors, if they are still on a GPU."""
+    held: Held | None = vars(features).get(_HELD)
+    return held
 
 
 def as_features(value: object, label: str) -> Features:

@@ -33,14 +33,20 @@ def _text(setting: object) -> str:
     return str(setting)
 
 
+def as_matched(features: Features) -> tuple[NDArray[np.float32], tuple[int, int]]:
+    """The keypoints and the size that a matcher is given, which are those of the view where there is one."""
+    view = features.view
+    return (view.from_image(features.keypoints), view.size) if view else (features.keypoints, features.image_size)
+
+
 def feature_tensors(features: Features, side: int) -> Tensors:
     """The inputs for one side of a batch of one pair."""
-    view = features.view
+    keypoints, size = as_matched(features)
     return {
-        f"keypoints{side}": (view.from_image(features.keypoints) if view else features.keypoints)[None],
+        f"keypoints{side}": keypoints[None],
         f"scores{side}": features.scores[None],
         f"descriptors{side}": features.descriptors[None],
-        f"image_size{side}": np.array([view.size if view else features.image_size], np.int32),
+        f"image_size{side}": np.array([size], np.int32),
     }
 
 

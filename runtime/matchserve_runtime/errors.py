@@ -4,10 +4,13 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 # It is in the environment so that Triton's processes and the doctor's probes inherit it.
 REPOSITORY_VARIABLE = "MATCHSERVE_REMEDY_REPOSITORY"
+# In a user's process, whose environment is not ours, the thread that runs a model says so here instead.
+THREAD_REPOSITORY: ContextVar[str] = ContextVar("repository", default="")
 
 
 class Failure(Exception):
@@ -48,7 +51,7 @@ class BadImage(BadInput):
 
 def remedy_command(arguments: str) -> str:
     """A `matchserve` command that works as it is pasted, since it names the repository in use."""
-    repository = os.environ.get(REPOSITORY_VARIABLE)
+    repository = THREAD_REPOSITORY.get() or os.environ.get(REPOSITORY_VARIABLE)
     return f"matchserve {arguments}" + (f" {shlex.quote(f'--repository={repository}')}" if repository else "")
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,10 +11,12 @@ import cv2
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.devices import Lane, Mark, Pending
+from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features, over_the_limit
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View, view_of
+from matchserve_runtime.memory import usable_cores
 from matchserve_runtime.model import Model, takes_colour
 from matchserve_runtime.ops.staging import Picture, Placing, Scanned, Source
 from matchserve_runtime.plan import runs_within
@@ -34,8 +35,8 @@ class Task:
 
     photo: Photo
     settings: Settings
-    # For the device's decoder.
-    scanned: Scanned | None
+    # A file for the device's decoder, or pixels that are on the device already.
+    scanned: Scanned | Foreign | None
     decoder: str
     outcome: Slot | Exception | None = None
     # Its row of the decoder's verdicts.
@@ -70,10 +71,13 @@ class Extraction:
         self._shapes = model.image_shapes if self._network else None
         # A slot holds what the matcher would round them to.
         self._descriptor_type = model.manifest.descriptor_type
-        self._decoders = ThreadPoolExecutor(min(DECODING_THREADS, len(os.sched_getaffinity(0))))
+        self._decoders = ThreadPoolExecutor(min(DECODING_THREADS, usable_cores()), "matchserve-decoder")
         self._feeders = cycle(range(len(model.device.feeders)))
         # By feeder, where the compute lane last reads its pictures.
         self._last_read: dict[int, Mark] = {}
+
+    def close(self) -> None:
+        self._decoders.shutdown(cancel_futures=True)
 
     def task(self, photo: Photo, settings: Settings) -> Task:
         scanned = self._staging.scan(photo) if self._network else None
@@ -108,7 +112,8 @@ class Extraction:
         """Gives each task its outcome. The device's own files go first, while the host's threads decode the rest."""
         tasks = [task for task in tasks if not task.outcome]
         decoding = {task: self._decoders.submit(self._decode, task.photo) for task in tasks if not task.scanned}
-        for kind in [task for task in tasks if task.scanned], list(decoding):
+        on_device = ([task for task in tasks if isinstance(task.scanned, kind)] for kind in (Scanned, Foreign))
+        for kind in *on_device, list(decoding):
             for group in runs_within(kind, GROUP_PHOTOS, GROUP_PIXELS, lambda x: math.prod(x.photo.view.image_size)):
                 sources = {task: self._source(task, decoding.pop(task, None), work) for task in group}
                 if usable := {task: source for task, source in sources.items() if source}:

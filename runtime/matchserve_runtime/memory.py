@@ -1,7 +1,8 @@
-"""Keeps large but legal requests from taking more memory than the server has."""
+"""How many cores and how much memory this process may use. Large but legal requests are held to that memory."""
 
 import contextlib
-import resource
+import os
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +18,19 @@ CONTROL_GROUPS = {
 }
 
 
+def usable_cores() -> int:
+    """Only some systems let a process be confined to a few."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def free_bytes(root: Path = Path("/")) -> int:
     """psutil alone would give the host's, even where a container or `ulimit` allows far less."""
     free = [int(psutil.virtual_memory().available)]
-    used = psutil.Process().memory_info()
-    for kind, taken in (resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+    if sys.platform != "linux":
+        return free[0]
+    used = (process := psutil.Process()).memory_info()
+    for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
             free.append(limit - taken)
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():

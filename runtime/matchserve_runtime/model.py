@@ -91,17 +91,22 @@ def open_model(manifest: Manifest, folder: Path, roles: Collection[str] = ROLES,
     return model_from(manifest, _reader(manifest, folder), roles, gpu)
 
 
-def model_from(manifest: Manifest, read: Reader, roles: Collection[str] = ROLES, gpu: int = 0) -> Model:
+def model_from(
+    manifest: Manifest, read: Reader, roles: Collection[str] = ROLES, gpu: int = 0, *, lazy: bool = False
+) -> Model:
+    """A `lazy` model prepares each shape at its first use. A server prepares all, so that no request waits."""
     require_engine(manifest)
     detector = _host_detector(manifest, read, gpu) if "extractor" in roles else None
     roles = [
         role for role in ROLES if role in roles and role in manifest.networks and (role == "matcher" or not detector)
     ]
     if manifest.engine != ONNX_RUNTIME and not all(manifest.networks[role].parts for role in roles):
-        return _on_gpu(manifest, read, roles, gpu, detector)
-    device = HostDevice()
-    networks = {role: function_network(manifest, read, role, device, gpu) for role in roles}
-    return Model(manifest, device, HostStaging(), networks, detector).prepared()
+        model = _on_gpu(manifest, read, roles, gpu, detector)
+    else:
+        device = HostDevice()
+        networks = {role: function_network(manifest, read, role, device, gpu) for role in roles}
+        model = Model(manifest, device, HostStaging(), networks, detector)
+    return model if lazy else model.prepared()
 
 
 def _on_gpu(manifest: Manifest, read: Reader, roles: Collection[str], gpu: int, detector: Extractor | None) -> Model:
@@ -111,23 +116,21 @@ def _on_gpu(manifest: Manifest, read: Reader, roles: Collection[str], gpu: int, 
     from matchserve_runtime.ops.kernel_staging import KernelStaging
     from matchserve_runtime.ops.plans import PlanOp
 
-    device, networks, plans = GpuDevice(gpu), {}, []
+    device, networks = GpuDevice(gpu), {}
     around_extractor = partial(fused.around_extractor, slots=manifest.buckets[-1])
     for role in roles:
         stored = manifest.networks[role]
         if stored.parts:
             networks[role] = function_network(manifest, read, role, device, gpu)
             continue
-        plans.append(plan := PlanOp(device, manifest, role, read(stored.file, stored.sha256)))
+        plan = PlanOp(device, manifest, role, read(stored.file, stored.sha256))
+        device.after_preparing.append(plan.plan.save_kernels)
         if stored.kernels:
             around = around_extractor if role == "extractor" else fused.around_matcher
             weights = safetensors.numpy.load(read(stored.kernels.file, stored.kernels.sha256))
         networks[role] = Network(around(device, plan, weights) if stored.kernels else [plan], GIVEN[role])
     staging = KernelStaging(device.compute, device.feeders, device.allocate)
-    model = Model(manifest, device, staging, networks, detector).prepared()
-    for plan in plans:
-        plan.plan.save_kernels()
-    return model
+    return Model(manifest, device, staging, networks, detector)
 
 
 def function_network(manifest: Manifest, read: Reader, role: str, device: Device, gpu: int = 0) -> Network:

@@ -88,6 +88,10 @@ class Pipeline:
             self.extract([(photo, settings)] * 2 * GROUP_PHOTOS).result()
         self.timers.reset()
 
+    def close(self) -> None:
+        """Ends the threads that decode. The memory goes with the last reference to the pipeline."""
+        self._extraction.close()
+
     def lease(self) -> Lease:
         """For finding features in the cache and keeping them there, on the compute lane. Close it after the results."""
         return Lease(self._slots)

@@ -84,10 +84,13 @@ class Slots:
         self._cache[key], slot.key = slot, key
         self._free_cache_bytes -= slot.memory.size
         while self._free_cache_bytes < 0:
-            _, oldest = self._cache.popitem(last=False)
-            self._free_cache_bytes += oldest.memory.size
-            oldest.key = None
-            self.recycle(oldest)
+            self.forget(next(iter(self._cache)))
+
+    def forget(self, key: bytes) -> None:
+        if slot := self._cache.pop(key, None):
+            self._free_cache_bytes += slot.memory.size
+            slot.key = None
+            self.recycle(slot)
 
     def recycle(self, slot: Slot) -> None:
         """Keeps the slot's memory for reuse, unless a lease or the cache still holds it."""

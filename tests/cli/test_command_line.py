@@ -23,8 +23,10 @@ def test_in_an_empty_place_it_builds_sift_and_matches(tmp_path, photos):
         assert result.stdout.startswith(f"{(saved['matches'] >= 0).sum()} matches between 4096 and 4096 keypoints")
     assert Image.open(tmp_path / "new/matches.png").width == 2000
 
-    again = matchserve("match", *photos, "--json", cwd=tmp_path)
+    again = matchserve("match", *photos, "--json", "--triton", "--out", "served", cwd=tmp_path)
     assert "build" not in again.stderr
+    assert ("private Triton" in result.stderr, "private Triton" in again.stderr) == (False, True)
+    assert (tmp_path / "served").read_bytes() == (tmp_path / "new/matches").read_bytes()
     assert result.stdout.startswith(f"{json.loads(again.stdout)['num_matches']} matches")
 
 

@@ -174,7 +174,8 @@ def test_triton_and_its_models_work_in_a_folder_of_ours_and_search_no_other(serv
     assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
 
 
-def test_match_verify_and_plot_in_a_downloaded_folder(downloads, repository, photos, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--triton"]])
+def test_match_verify_and_plot_in_a_downloaded_folder(downloads, repository, photos, tmp_path, flags):
     """Matplotlib starts fc-list when it has no cache."""
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/fc-list").write_text(f"#!/bin/sh\ntouch {tmp_path}/listed\n")
@@ -182,7 +183,7 @@ def test_match_verify_and_plot_in_a_downloaded_folder(downloads, repository, pho
     environment = os.environ | {"LD_LIBRARY_PATH": "", "MPLCONFIGDIR": str(tmp_path / "matplotlib")}
     environment["PATH"] = f"{tmp_path / 'bin'}{os.pathsep}{environment['PATH']}"
     command = [Path(sys.executable).with_name("matchserve"), "match", *photos, "--verify=fundamental", "--resize=300"]
-    options = [f"--repository={repository}", "--model=sift", f"--plot={tmp_path}/matches.png"]
+    options = [f"--repository={repository}", "--model=sift", f"--plot={tmp_path}/matches.png", *flags]
     result = subprocess.run([*command, *options], cwd=downloads, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "listed").exists()

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from matchserve.client import Client
 from matchserve.errors import InputError
 from matchserve.files import replacing
+from matchserve.matcher import Matcher
 from matchserve.photo_sets.formats import Format
 from matchserve.photo_sets.inputs.gathering import gather_photos
 from matchserve.photo_sets.inputs.imported import read_features
@@ -26,7 +26,7 @@ from matchserve.plot import plot_format
 from matchserve.results import Features
 
 # This starts a server if need be, and gives a client with the name of the model to ask for.
-Connect = Callable[[], AbstractContextManager[tuple[Client, str | None]]]
+Connect = Callable[[], AbstractContextManager[tuple[Matcher, str | None]]]
 
 
 def match_photo_set(request: PairsRequest, connect: Connect, progress: Progress) -> Summary:

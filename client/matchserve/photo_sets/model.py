@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from matchserve.client import Client
 from matchserve.errors import InputError
-from matchserve.matcher import IN_FLIGHT
+from matchserve.matcher import IN_FLIGHT, Matcher
 from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.request import PairsRequest
@@ -29,7 +28,7 @@ class ServedModel:
     """`recorded` are the settings that a folder keeps to, and `used` adds those that the model chooses itself."""
 
     def __init__(
-        self, client: Client, name: str | None, request: PairsRequest, output: OutputFolder, progress: Progress
+        self, client: Matcher, name: str | None, request: PairsRequest, output: OutputFolder, progress: Progress
     ) -> None:
         self.client = client
         self.name, self.fingerprint = client.identify(name)

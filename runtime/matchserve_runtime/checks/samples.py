@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
-from matchserve_runtime.errors import SetupFailure
+from matchserve_runtime.errors import Failure, SetupFailure
 from matchserve_runtime.store.conversion import Conversion
 
 FILE_NAME = "reference.npz"
@@ -57,6 +57,17 @@ def _worst_part(misses: Array, sizes: Array) -> float:
 def errors_on(sample: Sample, run: Callable[[Tensors], Tensors], *, by_channel: bool = True) -> dict[str, float]:
     found = run(sample.inputs)
     return {name: error_of(found[name], expected, by_channel=by_channel) for name, expected in sample.outputs.items()}
+
+
+def check_program(conversion: Conversion, folder: Path, run: Callable[[Tensors], Tensors]) -> None:
+    """Fail unless the model in `folder` still gives the outputs that are stored beside it."""
+    for sample in read_samples(conversion, folder):
+        for name, error in errors_on(sample, run, by_channel=conversion.by_channel).items():
+            if not error <= conversion.tolerance:
+                raise Failure(
+                    f"{conversion.name} failed its check: {name} is off by {error:.2g}, and "
+                    f"{conversion.tolerance:g} is allowed; `{conversion.rebuild_command} --force` finds where"
+                )
 
 
 def to_bytes(samples: Sequence[Sample], conversion: Conversion) -> bytes:

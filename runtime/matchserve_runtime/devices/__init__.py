@@ -131,7 +131,7 @@ class Device(Protocol):
         """Do now whatever would slow the first run at each of these lengths."""
 
     def tensors(self, network: Network, lengths: Lengths) -> OnDevice:
-        """They hold their values until another run's are written."""
+        """They hold their values until another run's are asked for. Lengths that are new are prepared first."""
 
     def run(self, network: Network, lengths: Lengths, at: OnDevice) -> None: ...
 

@@ -96,7 +96,10 @@ class GpuDevice:
         kernels.code_cache = compiled
         self.index = index
         self.compute, self.feeders = GpuLane(), [GpuLane(urgent=True) for _ in range(FEEDERS)]
+        # These are called after shapes have been prepared, which may have compiled something worth keeping.
+        self.after_preparing: list[Callable[[], None]] = []
         self._held: list[Memory] = []
+        self._workspace: Memory | None = None
         self._tensors: dict[_Shape, OnDevice] = {}
         self._recordings: dict[_Shape, cuda.Recording] = {}
 
@@ -110,13 +113,12 @@ class GpuDevice:
         return memory.address
 
     def prepare(self, shapes: Sequence[tuple[Network, Lengths]]) -> None:
-        """Call this once, with every shape that will run: recordings hold addresses, so their memory cannot move."""
         specs = [network.tensors(lengths) for network, lengths in shapes]
         layouts = list(map(laid_out, specs))
-        workspace = self.allocate(max(size for _, size in layouts))
+        workspace = self._workspace_of(max(size for _, size in layouts))
         for (network, lengths), own, (offsets, size) in zip(shapes, specs, layouts, strict=True):
             shape = _shape(network, lengths)
-            self._tensors[shape] = at = {name: Tensor(workspace, offsets[name], spec) for name, spec in own.items()}
+            at = {name: Tensor(workspace, offsets[name], spec) for name, spec in own.items()}
             if network.recordable:
                 # The first run does set-up that cannot be recorded. Zeros ask the kernels for nothing.
                 self.compute.clear(workspace.address, size)
@@ -125,10 +127,25 @@ class GpuDevice:
                 recording = self.compute.stream.record(functools.partial(self.run, network, lengths, at))
                 self.compute.stream.replay(recording)
                 self._recordings[shape] = recording
+            self._tensors[shape] = at
         self.compute.wait()
+        for function in self.after_preparing:
+            function()
+
+    def _workspace_of(self, size: int) -> Memory:
+        if self._workspace is None or self._workspace.size < size:
+            # Recordings hold addresses, so they go with the old memory, and are made again at their next use.
+            self.compute.wait()
+            self._recordings.clear()
+            self._tensors.clear()
+            self._workspace = None
+            self._workspace = self.allocate(size)
+        return self._workspace
 
     def tensors(self, network: Network, lengths: Lengths) -> OnDevice:
-        return self._tensors[_shape(network, lengths)]
+        if (shape := _shape(network, lengths)) not in self._tensors:
+            self.prepare([(network, lengths)])
+        return self._tensors[shape]
 
     def run(self, network: Network, lengths: Lengths, at: OnDevice) -> None:
         if recording := self._recordings.get(_shape(network, lengths)):

@@ -23,6 +23,18 @@ def _release_with(owner: object, release: Callable[[Any], object], handle: Any) 
     weakref.finalize(owner, release, handle).atexit = False
 
 
+def _free_with(owner: object, free: Callable[[int], object], address: int) -> None:
+    """The garbage collector may do this in any thread, whose own context must stay as it is."""
+    context = _checked(driver.cuCtxGetCurrent())
+
+    def release(address: int) -> None:
+        if not int(driver.cuCtxPushCurrent(context)[0]):
+            free(address)
+            driver.cuCtxPopCurrent()
+
+    _release_with(owner, release, address)
+
+
 def use_device(index: int) -> None:
     """Make the device's primary context, which TensorRT also uses, this thread's."""
     _checked(driver.cuInit(0))
@@ -39,7 +51,7 @@ class DeviceMemory:
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = int(_checked(driver.cuMemAlloc(max(size, 1))))
-        _release_with(self, driver.cuMemFree, self.address)
+        _free_with(self, driver.cuMemFree, self.address)
 
 
 class PinnedMemory:
@@ -47,7 +59,7 @@ class PinnedMemory:
         self.size = size
         self.address = int(_checked(driver.cuMemHostAlloc(max(size, 1), 0)))
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * max(size, 1)).from_address(self.address))
-        _release_with(self, driver.cuMemFreeHost, self.address)
+        _free_with(self, driver.cuMemFreeHost, self.address)
 
 
 class Recording:
@@ -98,7 +110,8 @@ class Stream:
         _checked(driver.cuStreamSynchronize(self._stream))
 
     def record(self, enqueue: Callable[[], None]) -> Recording:
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        # In a stricter mode, the garbage collector would spoil the recording by freeing any memory meanwhile.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(driver.cuStreamBeginCapture(self._stream, mode))
         try:
             enqueue()

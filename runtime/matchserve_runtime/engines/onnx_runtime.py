@@ -1,6 +1,7 @@
 """Runs an ONNX graph on the CPU."""
 
 import contextlib
+import functools
 import os
 import re
 from typing import Any
@@ -8,13 +9,21 @@ from typing import Any
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines import denormals
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.memory import usable_cores
+
+# ONNX Runtime reports usage to its maker unless this is set while it is imported.
+NO_TELEMETRY = "ORT_DISABLE_TELEMETRY"
 
 
+@functools.cache
 def load_library() -> Any:
-    # ONNX Runtime reports usage to its maker unless this is set before it is imported.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
+    was_set = NO_TELEMETRY in os.environ
+    os.environ.setdefault(NO_TELEMETRY, "1")
+    try:
+        import onnxruntime
+    finally:
+        if not was_set:
+            os.environ.pop(NO_TELEMETRY, None)
     return onnxruntime
 
 
@@ -29,7 +38,7 @@ class Session:
     def __init__(self, graph: bytes, threads: int | None = None, *, flush_denormals: bool = False) -> None:
         onnxruntime = load_library()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = threads or usable_cores()
         # Several Triton models share the cores and the memory, so an idle one must hold on to neither.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # This bridges the gap between two nodes. By default a thread spins for milliseconds on a core that others need.

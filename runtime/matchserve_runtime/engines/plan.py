@@ -55,7 +55,10 @@ class _KernelCache:
         self._cache = self.config.create_runtime_cache()
         if (stored := compiled.read(self._key)) and not self._cache.deserialize(stored):
             self._cache.reset()
+        self._saved = digest(stored or b"")
         self.config.set_runtime_cache(self._cache)
 
     def save(self) -> None:
-        compiled.write(self._key, bytes(self._cache.serialize()))
+        if (current := digest(content := bytes(self._cache.serialize()))) != self._saved:
+            compiled.write(self._key, content)
+            self._saved = current

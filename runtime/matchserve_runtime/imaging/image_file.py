@@ -39,7 +39,7 @@ class ImageFile(NamedTuple):
             pixels = self.decoder(colour)
         except DAMAGE as error:
             raise damaged(error) from error
-        return pixels if colour or pixels.ndim == 2 else _grey(pixels, self.luma)
+        return pixels if colour or pixels.ndim == 2 else grey_of(pixels, self.luma)
 
 
 def damaged(error: Exception) -> BadInput:
@@ -56,7 +56,7 @@ def decode_with_opencv(encoded: bytes | bytearray, colour: bool) -> Array:
     return pixels if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
-def _grey(pixels: Array, luma: Luma) -> Array:
+def grey_of(pixels: Array, luma: Luma) -> Array:
     grey = np.empty(pixels.shape[:2], np.uint8)
     for rows in in_parts(pixels):
         # float32 holds these sums exactly, and storing them drops the fraction.

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import cv2
 import numpy as np
 import simplejpeg
 
 from matchserve_runtime.arrays import Array
+from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.errors import BadImage, BadInput
 from matchserve_runtime.imaging.decoding import open_image
+from matchserve_runtime.imaging.image_file import LIBPNG_LUMA, grey_of
 from matchserve_runtime.imaging.jpeg_header import JpegHeader, read_jpeg_header
 from matchserve_runtime.imaging.views import View, view_of
 from matchserve_runtime.memory import MemoryBudget
@@ -31,8 +32,8 @@ class Photo:
     # What to call it in a message.
     label: str
     view: View
-    # The bytes of a file, or 8-bit pixels in grey or RGB.
-    source: memoryview | Array
+    # The bytes of a file, or 8-bit pixels in grey or RGB, or pixels on a device that renders this view.
+    source: memoryview | Array | Foreign
     # About how many bytes a pixel takes as stored.
     pixel_bytes: int
     # Only an ordinary JPEG has this header, and a device may be able to decode such a file.
@@ -73,7 +74,9 @@ class Photo:
     def _stored(self, colour: bool) -> Array:
         if isinstance(self.source, memoryview):
             return open_image(_as_bytes(self.source)).decode(colour)
-        return self.source if colour or self.source.ndim == 2 else cv2.cvtColor(self.source, cv2.COLOR_RGB2GRAY)
+        assert isinstance(self.source, np.ndarray)
+        # An array reaches a server as a PNG file, and must give the same here.
+        return self.source if colour or self.source.ndim == 2 else grey_of(self.source, LIBPNG_LUMA)
 
     def _shrunk_by_libjpeg(self, colour: bool) -> Array | None:
         """None where that does not apply, and for a file that earns any complaint."""
@@ -105,6 +108,16 @@ def open_photo(encoded: bytes | memoryview, settings: Settings, label: str) -> P
             size, orientation, pixel_bytes = (file.width, file.height), file.orientation, file.pixel_bytes
         view = view_of(size, orientation, settings.resize, settings.resize_filter)
     return Photo(label, view, source, pixel_bytes, jpeg)
+
+
+def open_pixels(pixels: Array | Foreign, orientation: int, settings: Settings, label: str) -> Photo:
+    """As `open_photo`, for (height, width) or (height, width, channels) pixels with an EXIF orientation."""
+    height, width, *channels = pixels.shape
+    with _about(label):
+        if width * height > MAX_PIXELS:
+            raise BadInput(f"is {width}x{height}, over the limit of {MAX_PIXELS:,} pixels; shrink it")
+        view = view_of((width, height), orientation, settings.resize, settings.resize_filter)
+    return Photo(label, view, pixels, math.prod(channels))
 
 
 def _as_bytes(source: memoryview) -> bytes:

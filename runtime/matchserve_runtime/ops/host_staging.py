@@ -10,7 +10,7 @@ from matchserve_runtime.devices.host import HostMemory, array_of
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View
-from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, Source, image_of, threshold_of, window_of
+from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Source, image_of, threshold_of, window_of
 from matchserve_runtime.slots import Slot
 
 
@@ -24,7 +24,7 @@ class HostStaging:
     def load(self, feeder: int, sources: Sequence[Source], channels: int) -> Loaded:
         pictures = []
         for pixels, view, mask in sources:
-            assert not isinstance(pixels, Scanned)
+            assert isinstance(pixels, np.ndarray)
             varied, allowed = _wrapped(np.zeros(1, np.int32)), None if mask is None else _wrapped(mask)
             pictures.append(Picture(_wrapped(np.atleast_3d(pixels)), view, varied, allowed))
         return Loaded(pictures)

@@ -6,11 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
-from matchserve_plugins.staging import canvas, jpeg, slots
+from matchserve_plugins.staging import canvas, foreign, jpeg, slots
 from matchserve_plugins.staging.launching import Launcher
 from matchserve_plugins.staging.scans import read_scan
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.devices import Lane, Memory, OnDevice, Spec, Tensor, laid_out
+from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View
 from matchserve_runtime.ops.staging import Loaded, Picture, Placing, Scanned, Source, image_of, threshold_of, window_of
@@ -34,13 +35,16 @@ class KernelStaging:
     def scratch_bytes(self) -> int:
         return sum(memory.size for memory in self._scratch.values())
 
-    def scan(self, photo: Photo) -> Scanned | None:
+    def scan(self, photo: Photo) -> Scanned | Foreign | None:
+        if isinstance(photo.source, Foreign):
+            return photo.source
         if not (photo.jpeg and isinstance(photo.source, memoryview) and self.renders(photo.view)):
             return None
         scan = read_scan(photo.source, photo.jpeg.segments)
         return Scanned(scan) if scan else None
 
-    def renders(self, view: View) -> bool:
+    @staticmethod
+    def renders(view: View) -> bool:
         stored, seen = math.prod(view.image_size), math.prod(view.size)
         fits = max(*view.image_size, *view.size) <= canvas.LONGEST_SIDE and stored <= canvas.MOST_PIXELS_IN_ONE * seen
         return fits or view.size == view.upright_size
@@ -48,22 +52,29 @@ class KernelStaging:
     def load(self, feeder: int, sources: Sequence[Source], channels: int) -> Loaded:
         lane, scans = self._feeders[feeder], [x.scan for x, *_ in sources if isinstance(x, Scanned)]
         decoding = jpeg.Decoding(scans, channels)
-        arrays = {str(index): np.atleast_3d(x) for index, (x, *_) in enumerate(sources) if not isinstance(x, Scanned)}
+        arrays = {str(index): np.atleast_3d(x) for index, (x, *_) in enumerate(sources) if isinstance(x, np.ndarray)}
+        theirs = {str(index): x for index, (x, *_) in enumerate(sources) if isinstance(x, Foreign)}
         arrays |= {f"mask{index}": x.mask for index, x in enumerate(sources) if x.mask is not None}
         specs = {"files": Spec((decoding.size,), "uint8"), "varied": Spec((len(sources), 1), "int32")}
         specs |= {name: Spec(array.shape, "uint8") for name, array in arrays.items()}
-        offsets, size = laid_out(specs)
+        specs |= {name: Spec((*x.shape[:2], min(x.shape[2], channels)), "uint8") for name, x in theirs.items()}
+        offsets, size = laid_out(specs | {"census": Spec((foreign.CENSUS_BYTES,), "uint8")})
         scratch = self._scratch_for(feeder, size)
         at = {name: Tensor(scratch, offsets[name], spec) for name, spec in specs.items()}
 
         lane.clear(at["varied"].address, at["varied"].spec.nbytes)
         for name, array in arrays.items():
             lane.upload(scratch, offsets[name], array)
+        if theirs and feeder:
+            lane.after(self._feeders[0].mark())
+        for name, image in theirs.items():
+            census = scratch.address + offsets["census"]
+            foreign.to_pixels(lane, _strided(image), at[name].address, specs[name].shape[2], census)
         if scans:
             lane.upload(scratch, 0, np.frombuffer(decoding.descriptions(scratch.address), np.uint8))
             for scan, offset in zip(scans, decoding.scan_offsets, strict=True):
                 lane.upload(scratch, offset, np.frombuffer(scan.data, np.uint8))
-            names = (str(index) for index in range(len(sources)) if str(index) not in arrays)
+            names = (str(index) for index, (x, *_) in enumerate(sources) if isinstance(x, Scanned))
             for name, pixels in zip(names, decoding.enqueue(lane, scratch.address), strict=True):
                 spec = Spec((pixels.height, pixels.stride, pixels.channels), "uint8")
                 at[name] = Tensor(scratch, pixels.address - scratch.address, spec)
@@ -123,8 +134,19 @@ class KernelStaging:
         others = {name: at[name].address for name in ("lengths", "image_sizes", "match_threshold")}
         slots.gather(self._compute, sides, padded, batch, width, others)
 
+    def copy_descriptors(self, given: Foreign, slot: Slot) -> Array:
+        """Waits for the copy. Returns each descriptor's length, negated if it has a negative value."""
+        lane, at = self._feeders[0], slot.tensors
+        # The slot's scores are free until the caller fills them.
+        foreign.to_descriptors(lane, _strided(given), at["descriptors"].address, at["scores"].address)
+        return lane.download({"lengths": at["scores"]}).result()["lengths"]
+
     def trim(self) -> None:
         self._scratch = {feeder: own for feeder, own in self._scratch.items() if own.size <= LASTING_SCRATCH_BYTES}
+
+
+def _strided(tensor: Foreign) -> foreign.Strided:
+    return foreign.Strided(tensor.address, tensor.shape, tensor.steps, tensor.dtype)
 
 
 def _columns(descriptors: Spec) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Protocol
 
 from matchserve_runtime.arrays import Array
 from matchserve_runtime.devices import Lengths, OnDevice, Spec, Tensor
+from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View
 from matchserve_runtime.plan import Tile
@@ -49,7 +50,7 @@ class Picture:
 class Source(NamedTuple):
     """A file for the device to decode, or pixels, and what is still to be done to them."""
 
-    content: Scanned | Array
+    content: Scanned | Foreign | Array
     view: View
     mask: Array | None = None
 
@@ -70,8 +71,8 @@ class Placing(NamedTuple):
 
 
 class Staging(Protocol):
-    def scan(self, photo: Photo) -> Scanned | None:
-        """None unless the device decodes this file."""
+    def scan(self, photo: Photo) -> Scanned | Foreign | None:
+        """None unless the device decodes this file, or has these pixels already."""
 
     def renders(self, view: View) -> bool:
         """Whether the device turns and resizes so. Otherwise the host does that as it decodes."""

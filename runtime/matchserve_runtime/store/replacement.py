@@ -6,14 +6,15 @@ whoever finds it puts those folders back, or reads them where they are.
 """
 
 import contextlib
-import fcntl
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.files import cache_folder, digest
 from matchserve_runtime.store.repository import CONFIG, versions
 
 STAGING_PREFIX = ".building-"
@@ -24,7 +25,7 @@ NEW, PREVIOUS, REPLACED = "new", "previous", "replaced"
 def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Path], None]) -> None:
     """`write` makes the new folders under the path that it is given. A model that it leaves out is removed."""
     repository.mkdir(parents=True, exist_ok=True)
-    with _locked(repository, fcntl.LOCK_EX):
+    with _locked(repository):
         _undo_unfinished(repository)
         staging = repository / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
         new, previous = staging / NEW, staging / PREVIOUS
@@ -52,21 +53,21 @@ def require_lockable(repository: Path) -> None:
     """Refuse a file system that has no locks, before slow work. The repository need not exist yet."""
     nearest = next(place for place in (repository, *repository.absolute().parents) if place.exists())
     # If another process holds the lock, then locks work here.
-    with contextlib.suppress(BlockingIOError), _locked(nearest, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with contextlib.suppress(BlockingIOError), _locked(nearest, wait=False):
         pass
 
 
 def recover(repository: Path) -> None:
     """Undo what a killed build left half done, where the repository can be written to."""
     if any(repository.glob(STAGING)):
-        with contextlib.suppress(OSError, BadInput), _locked(repository, fcntl.LOCK_EX):
+        with contextlib.suppress(OSError, BadInput), _locked(repository):
             _undo_unfinished(repository)
 
 
 @contextlib.contextmanager
 def whole_models(repository: Path) -> Iterator[dict[str, Path]]:
     """The folder of each Triton model, by name. No build replaces any of them until the block ends."""
-    with _locked(repository, fcntl.LOCK_SH):
+    with _locked(repository, shared=True):
         folders = {folder.name: folder for folder in (*sorted(repository.iterdir()), *_set_aside(repository))}
         # Triton itself takes every folder for a model, even .git.
         yield {name: folder for name, folder in folders.items() if _is_model(folder)}
@@ -99,8 +100,8 @@ def _undo_unfinished(repository: Path) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags)
     try:
         yield descriptor
     finally:
@@ -108,15 +109,25 @@ def _opened(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _locked(repository: Path, mode: int) -> Iterator[None]:
+def _locked(repository: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    if sys.platform == "win32":
+        from filelock import FileLock
+
+        # Windows cannot open a folder, so a file in the user's cache stands for it.
+        (locks := cache_folder("locks")).mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / digest(bytes(repository.resolve()))) if wait else contextlib.nullcontext():
+            yield
+        return
+    import fcntl
+
     with _opened(repository) as descriptor:
         try:
-            fcntl.flock(descriptor, mode)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise
         except OSError as error:
             # Where nothing can be locked nothing is built either, so a reader is safe.
-            if mode != fcntl.LOCK_SH:
+            if not shared:
                 raise BadInput(
                     f"cannot lock {repository} ({error.strerror}), and two builds at once would damage it; "
                     "build with --repository on a local disk, and copy the result"
@@ -126,10 +137,11 @@ def _locked(repository: Path, mode: int) -> Iterator[None]:
 
 def _flush(*paths: Path) -> None:
     for path in paths:
-        with _opened(path) as descriptor:
-            try:
+        try:
+            # Windows flushes only what is open for writing.
+            with _opened(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY) as descriptor:
                 os.fsync(descriptor)
-            except OSError:
-                # Some file systems cannot flush a folder.
-                if not path.is_dir():
-                    raise
+        except OSError:
+            # Some systems cannot flush a folder.
+            if not path.is_dir():
+                raise

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matchserve_runtime.arrays import Tensors
-from matchserve_runtime.checks.samples import errors_on, read_samples
-from matchserve_runtime.errors import BadInput, Failure
+from matchserve_runtime.checks.samples import check_program
+from matchserve_runtime.errors import BadInput
 from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_server.steps.base import Request, Step
@@ -20,13 +20,7 @@ class ConvertedStep(Step[Tensors]):
         self._runner = open_program(conversion, conversion.program, folder, device)
         self._scalars = {spec.name for spec in conversion.program.inputs if not spec.shape}
         # This is the warm-up too, and the only check of a plan that was built without a GPU.
-        for sample in read_samples(conversion, folder):
-            for name, error in errors_on(sample, self._runner.run, by_channel=conversion.by_channel).items():
-                if not error <= conversion.tolerance:
-                    raise Failure(
-                        f"{conversion.name} failed its check: {name} is off by {error:.2g}, and "
-                        f"{conversion.tolerance:g} is allowed; `{conversion.rebuild_command} --force` finds where"
-                    )
+        check_program(conversion, folder, self._runner.run)
         self._runner.stages.save_kernels()
         log.info("check passed")
 

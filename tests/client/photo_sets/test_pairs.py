@@ -189,9 +189,15 @@ def test_a_run_redoes_only_what_has_changed(extracted, pairs, folder, out, clien
     assert work("--overwrite") == [0, 0]
 
 
-def test_a_private_server(folder, out, tmp_path):
-    result = matchserve("pairs", folder, "--sequential", 1, "--out", out, "--resize", 160, cwd=tmp_path)
-    assert "in 3 pairs of 4 photos\nsift (onnxruntime fp32)" in result.stdout
+def test_this_process_and_a_private_server_write_the_same_files(folder, tmp_path):
+    written = []
+    for name, flags in ("here", []), ("served", ["--triton"]):
+        result = matchserve("pairs", folder, "--sequential", 1, "--out", name, "--resize", 160, *flags, cwd=tmp_path)
+        assert "in 3 pairs of 4 photos\nsift (onnxruntime fp32)" in result.stdout
+        assert ("Starting a private Triton" in result.stderr) == bool(flags)
+        written.append({path.name: path.read_bytes() for path in (tmp_path / name).glob("*.npz")})
+    assert written[0] == written[1]
+    assert len(written[0]) == 3
 
 
 def test_hloc_layout(pairs, folder, out, client):

@@ -53,6 +53,7 @@ static int __shfl_up_sync(unsigned, int value, int step) {
     return value;
 }
 
+static void atomicAdd(int* at, int value) { *at += value; }
 static void atomicMax(int* at, int value) { *at = max(*at, value); }
 static void atomicMin(int* at, int value) { *at = min(*at, value); }
 static int __popc(unsigned x) { return __builtin_popcount(x); }

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from matchserve.client import Client
 from matchserve.errors import BadImage, InputError, require_one_build
+from matchserve.matcher import Matcher
 from matchserve.ordered import in_order
 from matchserve.photo_sets.evaluation import metrics
 from matchserve.photo_sets.evaluation.metrics import Array, Truth
@@ -56,7 +56,7 @@ def read_ground_truth(path: Path, folder: Path, progress: Progress) -> list[tupl
 
 
 def evaluate(
-    client: Client,
+    client: Matcher,
     model: str | None,
     settings: Mapping[str, Any],
     folder: Path,

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from matchserve.client import Client
 from matchserve.errors import BadImage
 from matchserve.images import MAX_IMAGE_BYTES
+from matchserve.matcher import Matcher
 from matchserve.photo_sets.inputs.headers import Header, read_header
 from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.results import Features
@@ -56,7 +56,7 @@ class PhotoFile:
 
 
 def extract(
-    client: Client,
+    client: Matcher,
     photo: PhotoFile,
     orientation: Orientation,
     mask: PhotoFile | None,
