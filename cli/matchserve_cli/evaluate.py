@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rotation", choices=["auto", "none"], default="none", help="auto tries turns of a weak pair (default: none)"
     )
     serving.add_arguments(parser)
-    serving.add_client_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the figures, and each pair's, as JSON")
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
+    serving.add_client_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:

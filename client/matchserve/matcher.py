@@ -249,9 +249,9 @@ class Matcher(ABC):
 
 
 def _checked(rotation: object) -> object:
-    """None would be left out of the request, and so mean the opposite of the default that it means elsewhere."""
-    if rotation is None:
-        raise InputError("rotation is None; give auto or none")
+    """A pair with features never takes this to the model, which would otherwise check it."""
+    if not (isinstance(rotation, str) and rotation.strip().lower() in ("auto", "none")):
+        raise InputError(f"rotation is {rotation!r}; give auto or none")
     return rotation
 
 

@@ -23,7 +23,7 @@ TRIAL_SIDE, TRIAL_KEYPOINTS, TRIAL_SHARE = 512, 512, 0.25
 # A turn is worth a full run with this many coherent matches in its trial, and this share of the leader's.
 FEWEST_IN_TRIAL, SHARE_OF_LEADER = 6, 0.7
 # Every pair is judged, and a sample of this size settles it for a good one in a fraction of a millisecond.
-QUICK_SAMPLE = 96
+QUICK_SAMPLE = 64
 
 
 class Attempt(NamedTuple):

@@ -1,5 +1,6 @@
 """`matchserve match`, as a user runs it."""
 
+import argparse
 import json
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 
 from matchserve import InputError, plot_matches
+from matchserve_cli.main import COMMANDS
 from matchserve_server.launch.endpoints import free_port
 from support.image_files import encoded
 from support.running import matchserve
@@ -83,6 +85,15 @@ def test_an_unreachable_server_gets_one_line_and_status_1(photos):
     assert result.returncode == 1
     assert result.stderr.startswith("matchserve: cannot reach")
     assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_help_shows_every_default_and_outputs_before_tls(command):
+    command.add_arguments(parser := argparse.ArgumentParser())
+    with_defaults = [x for x in parser._actions if x.nargs != 0 and x.default not in (None, [])]
+    assert [action.dest for action in with_defaults if "default" not in action.help] == []
+    usage = parser.format_usage()
+    assert not any(option in usage.partition("--tls")[2] for option in ("--out", "--plot", "--json"))
 
 
 def test_a_turned_photo_is_drawn_as_the_upright_one(client, small, tmp_path):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import cv2
 import numpy as np
 import pycolmap
 import pytest
@@ -37,6 +38,20 @@ def test_stitch(example, photos, tmp_path):
     whole.crop((0, 0, 450, 500)).save(tmp_path / "left.png")
     example("stitch.py", "right.png", "left.png")
     assert np.abs(np.asarray(Image.open(tmp_path / "panorama.png"), int) - whole).mean() < 2
+
+
+def test_track(example, small, tmp_path):
+    writer = cv2.VideoWriter(str(tmp_path / "pan.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 10, (240, 160), False)
+    for frame in (
+        *(small[0][step : step + 160, 2 * step : 2 * step + 240] for step in (0, 10, 20)),
+        np.zeros((160, 240)),
+    ):
+        writer.write(np.ascontiguousarray(frame, np.uint8))
+    writer.release()
+    *found, last = example("track.py", "pan.avi", "--out", "tracked.mp4").splitlines()
+    np.testing.assert_allclose(np.loadtxt(found), [(n, 119.5 - 20 * n, 79.5 - 10 * n) for n in range(3)], atol=0.5)
+    assert last == "3 lost"
+    assert cv2.VideoCapture(str(tmp_path / "tracked.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 4
 
 
 def test_plain_tritonclient(example, photos):

@@ -56,7 +56,7 @@ def test_the_drone_pair_keeps_the_cpus_verified_matches(client, data, model, bui
     photos = [open_photo(file.read_bytes(), manifest.defaults, file.name) for file in files]
     on_cpu = Pipeline(open_model(manifest, folder))
     first, second = succeeded(on_cpu.match([(*photos, manifest.defaults)]).result()[0])
-    ours = client.match(*files, model)
+    ours = client.match(*files, model, rotation="none")
     theirs = dataclasses.replace(
         ours,
         keypoints0=photos[0].view.in_image(first.keypoints),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matchserve import images
-from matchserve.errors import InputError, UnknownModel, require_one_build
+from matchserve.errors import InputError, MatchserveError, UnknownModel, require_one_build
 from matchserve.images import ImageFile, ImageLike
 from matchserve.results import Features
 from matchserve.streaming.server_cache import NO_KEYPOINTS, ServerCache
@@ -48,7 +48,12 @@ class Remote(Connection):
     def describe(self, model: str | None, deadline: Deadline) -> Mapping[str, Any]:
         """Every build has NAME_cached, and unlike a config, its answer comes from today's code."""
         with self._choosing("cached", model, deadline) as model:
-            return notes_of(self.infer_described(model + SUFFIXES["cached"], NO_KEYPOINTS, deadline))
+            described = notes_of(self.infer_described(model + SUFFIXES["cached"], NO_KEYPOINTS, deadline))
+        if not described:
+            raise MatchserveError(f"the server at {self.url} is from an earlier release of matchserve; upgrade it")
+        # A stored config may have no input for a mask, whatever its extractor takes.
+        described["takes_masks"] &= "mask" in self._direct_signature(model + SUFFIXES["direct"], deadline)
+        return described
 
     def send_images(
         self, model: str | None, given: Mapping[str, ImageLike], settings: Parameters, deadline: Deadline

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from matchserve import Client
+from matchserve import Client, InputError
 from matchserve_builder.build import build
 from matchserve_builder.convert.original import open_session
 from matchserve_runtime.store.stored import read_description, stored_folders
@@ -76,6 +76,16 @@ def test_a_stored_models_answers_carry_the_pipelines_fingerprint_and_plain_calle
     with triton.InferenceServerClient(old_url) as plain:
         answer = plain.infer("sift_extract", inputs_of({"image": file_tensor(photo.read_bytes())}))
     assert answer.as_numpy("computed_by").item() == b"onnxruntime fp32"
+
+
+def test_a_stored_model_describes_itself_and_takes_turns_but_no_mask(stored, old_client):
+    photo, described = stored / "photos/a.png", old_client.describe("sift")
+    assert (described.extractor, described.keypoint_limit, described.takes_masks) == ("sift", 4096, False)
+    assert old_client.describe("cosine").extractor is None
+    features = old_client.extract(photo, "sift", turns=1)
+    assert features.view.size == features.image_size[::-1]
+    with pytest.raises(InputError, match="takes no mask; rebuild it with `matchserve build sift"):
+        old_client.extract(photo, "sift", mask=photo)
 
 
 def test_a_users_own_matcher(stored, old_client):
