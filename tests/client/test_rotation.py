@@ -22,8 +22,7 @@ MODEL = "superglue-outdoor"
 ON_A_GPU = {
     "auto": [MODEL, "superglue-indoor", "lightglue-disk"],
     "tensorrt-rtx": [
-        f"{preset} --precision=fp16 --name={preset}-fp16"
-        for preset in ("lightglue-aliked", "xfeat", "lightglue-xfeat")
+        f"{preset} --precision=fp16 --name={preset}-fp16" for preset in ("lightglue-aliked", "xfeat", "lightglue-xfeat")
     ],
 }
 GPU_MODELS = [request.rpartition("=")[2] for requests in ON_A_GPU.values() for request in requests]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from matchserve import errors, images, ordered, results
-from matchserve.photo_sets import matching
+from matchserve.photo_sets import run
 from matchserve.streaming import server_cache
 from matchserve.transport import addresses, connection, handoff, remote
 from matchserve_runtime import errors as runtime_errors
@@ -44,8 +44,8 @@ def test_the_two_copies_agree(clients, servers):
 
 
 def test_what_the_client_sends_at_once_fits_the_default_caches():
-    assert max(server_cache.MOST_REQUEST_BYTES, matching.CPU_BLOCK_BYTES) <= slots.CPU_MEGABYTES * 10**6
-    assert max(ordered.NEW_BYTES_AT_ONCE, matching.GPU_BLOCK_BYTES) <= slots.GPU_MEGABYTES * 10**6
+    assert max(server_cache.MOST_REQUEST_BYTES, run.CPU_BLOCK_BYTES) <= slots.CPU_MEGABYTES * 10**6
+    assert max(ordered.NEW_BYTES_AT_ONCE, run.GPU_BLOCK_BYTES) <= slots.GPU_MEGABYTES * 10**6
 
 
 def test_importing_the_client_imports_neither_grpc_nor_another_package_of_ours():

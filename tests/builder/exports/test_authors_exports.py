@@ -159,7 +159,7 @@ def test_a_whole_superpoint_is_right_at_sizes_it_was_not_traced_at(client, greys
 
 
 def test_images_through_a_dense_superpoint_and_superglue(client, greys, features, engine):
-    found = client.match(*(grey[:480, :640] for grey in greys), "dynamic")
+    found = client.match(*(grey[:480, :640] for grey in greys), "dynamic", rotation="none")
     expected = ends_of(features[0].keypoints, features[1].keypoints, authors.superglue(*features)["matches0"])
     returned, extra = agreement(ends(found), expected, pixels=0 if engine == "onnxruntime" else 1.5)
     print(f"dense.onnx and super_glue.onnx: {returned} of {len(expected)} matches, {extra} extra")

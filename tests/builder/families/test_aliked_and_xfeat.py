@@ -125,7 +125,7 @@ def test_served_matches_are_the_authors(client, engine, precisions, preset):
     for precision in precisions:
         (required, pixels), pair = BARS[precision], (image(side, size) for side, size in enumerate(sizes))
         returned, extra = agreement(
-            ends(client.match(*pair, f"{preset}-{precision}", max_keypoints=count)), expected, pixels
+            ends(client.match(*pair, f"{preset}-{precision}", max_keypoints=count, rotation="none")), expected, pixels
         )
         print(f"{preset} {precision}: {returned} of {len(expected)} within {pixels} px, {extra} extra")
         assert returned >= required * len(expected) > 150

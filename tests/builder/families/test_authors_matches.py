@@ -98,7 +98,7 @@ def test_two_images_of_different_odd_sizes(client, greys, match_threshold):
     features = [authors.superpoint(image) for image in images]
     matches0 = authors.superglue(*features, match_threshold=match_threshold)["matches0"]
     expected = ends_of(features[0].keypoints, features[1].keypoints, matches0)
-    found = client.match(*images, MODEL, match_threshold=match_threshold)
+    found = client.match(*images, MODEL, match_threshold=match_threshold, rotation="none")
     assert len(expected) > 50
     assert agreement(ends(found), expected, pixels=0) == (len(expected), 0)
 

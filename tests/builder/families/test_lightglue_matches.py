@@ -143,7 +143,7 @@ def test_two_images_of_different_odd_sizes(client, colours):
     images = cv2.resize(colours[0], (251, 171)), cv2.resize(colours[1][:, 100:500], (157, 195))
     features = [authors.disk(image, 300) for image in images]
     expected = ends_of(features[0].keypoints, features[1].keypoints, authors.lightglue(*features)["matches0"])
-    found = client.match(*images, MODEL, max_keypoints=300)
+    found = client.match(*images, MODEL, max_keypoints=300, rotation="none")
     assert len(expected) > 50
     assert agreement(ends(found), expected, pixels=0) == (len(expected), 0)
 
@@ -177,4 +177,4 @@ def test_superpoint_with_a_seeded_matcher_gives_what_transformers_gives(client, 
     expected = seeded_matches(*features)
     assert np.count_nonzero(expected["matches0"] >= 0) > 100
     assert_same_matches(client.match_features(*features, SEEDED), expected)
-    assert_same_matches(client.match(*small, SEEDED, max_keypoints=300), expected)
+    assert_same_matches(client.match(*small, SEEDED, max_keypoints=300, rotation="none"), expected)
