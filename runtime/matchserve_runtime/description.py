@@ -23,7 +23,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "resize": defaults.resize,
         "resize_filter": defaults.resize_filter,
         "needs_turning": needs_turning(manifest),
-        "takes_masks": _takes_masks(manifest),
+        "takes_masks": takes_masks(manifest),
         # A user's own matcher may read them.
         "reads_scores": manifest.preset.startswith("superglue") or bool(manifest.networks["matcher"].parts),
         "rebuild_command": manifest.rebuild_command,
@@ -43,7 +43,7 @@ def _extractor_family(manifest: Manifest) -> str | None:
     return SIFT if str(manifest.detector).startswith(SIFT) else "exported"
 
 
-def _takes_masks(manifest: Manifest) -> bool:
+def takes_masks(manifest: Manifest) -> bool:
     """An extractor's graph from an earlier release has no input for one."""
     if manifest.detector not in (SUPERPOINT, WHOLE_IMAGE):
         return manifest.detector is not None

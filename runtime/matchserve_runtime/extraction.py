@@ -10,6 +10,7 @@ from itertools import cycle
 import cv2
 
 from matchserve_runtime.arrays import Array, Tensors
+from matchserve_runtime.description import takes_masks
 from matchserve_runtime.devices import Lane, Mark, Pending
 from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.errors import BadInput
@@ -87,7 +88,7 @@ class Extraction:
         manifest = self._model.manifest
         if settings.max_keypoints > manifest.buckets[-1]:
             return over_the_limit(f"max_keypoints is {settings.max_keypoints}", "ask for fewer", manifest)
-        if photo.mask is not None and not self._model.takes_masks:
+        if photo.mask is not None and not takes_masks(manifest):
             return BadInput(
                 f"this build of {manifest.name} takes no mask; rebuild it with `{manifest.rebuild_command}`"
             )

@@ -59,14 +59,6 @@ class Model:
         return ImageShapes(canvases, whole_up_to, bool(network.kernels), tuple(self.manifest.buckets))
 
     @property
-    def takes_masks(self) -> bool:
-        """An extractor's graph from an earlier release has no input for one."""
-        if self.host_detector:
-            return True
-        network = self.manifest.networks["extractor"]
-        return bool(network.kernels) or any(spec.name == "mask" for spec in network.inputs)
-
-    @property
     def pair_shapes(self) -> PairShapes:
         network = self.manifest.networks["matcher"]
         # A user's own matcher runs one pair at a time, and one that it refuses must not take others with it.
