@@ -17,6 +17,7 @@ CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params", "intrinsics")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Here --max-keypoints is 4096 by default, or 8192 for sift, as a reconstruction needs."
     parser.add_argument("source", type=user_path, metavar="IMAGE_DIR", help="a folder of photos, or a video file")
     which = parser.add_argument_group("which pairs, by one or several of these")
     which.add_argument("--exhaustive", action="store_true", help="every photo with every other")
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--features", type=user_path, metavar="FILE", help="match those in hloc's features.h5 or a COLMAP database"
     )
     parser.add_argument(
-        "--rotation", choices=["auto", "none"], help="auto settles a quarter turn for each photo (default)"
+        "--rotation", choices=["auto", "none"], help="auto settles a quarter turn for each photo (default: auto)"
     )
     parser.add_argument(
         "--plot",
@@ -51,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--every", type=_positive, metavar="N", help="take every Nth frame of a video (default: 1)")
     serving.add_arguments(parser)
-    serving.add_client_arguments(parser)
     parser.add_argument(
         "--in-flight", type=_positive, metavar="N", help="pairs at once (default: four of the server's batches)"
     )
@@ -68,8 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--intrinsics",
         type=user_path,
         metavar="FILE",
-        help="known cameras: NAME MODEL WIDTH HEIGHT PARAMS... on each line",
+        help="known cameras: NAME MODEL WIDTH HEIGHT PARAMS... on each line (default: guessed)",
     )
+    serving.add_client_arguments(parser)
 
 
 def _positive(text: str) -> int:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,17 @@ from matchserve.results import Features, View
 
 # The server decodes 8 at once, and as many are read and hashed meanwhile if there are cores. Each may be tens of MB.
 PHOTOS_IN_FLIGHT = min(16, max(8, os.cpu_count() or 1))
-# A preview is extracted at half the photo's size within these limits, with this many keypoints at most.
-PREVIEW_SIDES, PREVIEW_KEYPOINTS = (320, 640), 512
+
+
+class Preview(NamedTuple):
+    """A cheap extraction: this share of the photo's long side within these limits, and this many keypoints at most."""
+
+    share: float
+    sides: tuple[int, int]
+    keypoints: int
+
+
+SMALL_PREVIEW, LARGE_PREVIEW = Preview(0.5, (320, 640), 512), Preview(0.75, (320, 1024), 2048)
 
 Shot = tuple[str, Orientation]
 Result = TypeVar("Result")
@@ -44,7 +53,7 @@ class SetExtractor:
         self._known = store.feature_ids()
         self._earlier = set(self._known.values())
         self._files: dict[Path, PhotoFile] = {}
-        self._done: dict[tuple[Shot, bool], int] = {}
+        self._done: dict[tuple[Shot, Preview | None], int] = {}
         self._are_settings_proven = False
         self.computed = 0
 
@@ -58,26 +67,26 @@ class SetExtractor:
         return {name: digest for (name, _), digest in read}
 
     def features(self, orientations: Mapping[str, Orientation], doing: str | None = "Extracting") -> dict[str, int]:
-        ids = self._ids(list(orientations.items()), doing, is_preview=False)
+        ids = self._ids(list(orientations.items()), doing, None)
         return {name: one for (name, _), one in ids.items()}
 
-    def previews(self, shots: Iterable[Shot], doing: str | None = None) -> dict[Shot, int]:
+    def previews(self, shots: Iterable[Shot], doing: str | None, preview: Preview = SMALL_PREVIEW) -> dict[Shot, int]:
         """A few keypoints at a small size, which is enough to tell which way up a photo is, and what it looks like."""
-        return self._ids(list(dict.fromkeys(shots)), doing, is_preview=True)
+        return self._ids(list(dict.fromkeys(shots)), doing, preview)
 
-    def _ids(self, shots: Sequence[Shot], doing: str | None, *, is_preview: bool) -> dict[Shot, int]:
+    def _ids(self, shots: Sequence[Shot], doing: str | None, preview: Preview | None) -> dict[Shot, int]:
         def compute(shot: Shot) -> tuple[str, Features | None]:
-            is_imported = shot[0] in self._imported and not is_preview
-            return self._import(shot[0]) if is_imported else self._extract(*shot, is_preview=is_preview)
+            is_imported = shot[0] in self._imported and not preview
+            return self._import(shot[0]) if is_imported else self._extract(*shot, preview)
 
-        wanted = [shot for shot in shots if (shot, is_preview) not in self._done]
+        wanted = [shot for shot in shots if (shot, preview) not in self._done]
         for shot, (key, features) in self._each(wanted, compute, doing):
             if features is not None:
                 self._known[key] = self._store.add_features(key, features, compact=features.computed_by is None)
                 self.computed += 1
-            self._done[shot, is_preview] = self._known[key]
+            self._done[shot, preview] = self._known[key]
         skipped = self._progress.skipped
-        return {shot: self._done[shot, is_preview] for shot in shots if shot[0] not in skipped}
+        return {shot: self._done[shot, preview] for shot in shots if shot[0] not in skipped}
 
     def _each(
         self, shots: Sequence[Shot], call: Callable[[Shot], Result], doing: str | None
@@ -114,10 +123,10 @@ class SetExtractor:
             self._files[path] = PhotoFile(path)
         return self._files[path]
 
-    def _extract(self, name: str, orientation: Orientation, *, is_preview: bool) -> tuple[str, Features | None]:
+    def _extract(self, name: str, orientation: Orientation, preview: Preview | None) -> tuple[str, Features | None]:
         model, photo = self._model, self._file(self._photo_set.path(name))
         mask = self._file(self._photo_set.masks[name]) if name in self._photo_set.masks else None
-        settings = self._preview_settings(photo) if is_preview else model.extraction
+        settings = self._preview_settings(photo, preview) if preview else model.extraction
         # Keys with a bare count of turns are of photos that were turned on top of their EXIF orientation.
         inputs: list[object] = [model.fingerprint, settings, orientation.rot and f"{orientation.rot} turns"]
         inputs += [orientation.turns, mask and mask.digest.hex()] if orientation.turns or mask else []
@@ -125,17 +134,16 @@ class SetExtractor:
             return key, None
         features = extract(model.client, photo, orientation, mask, model.name, settings)
         require_one_build(model.name, model.fingerprint, features.fingerprint)
-        self._are_settings_proven |= not is_preview
+        self._are_settings_proven |= not preview
         return key, features
 
-    def _preview_settings(self, photo: PhotoFile) -> dict[str, Any]:
-        settings = {
-            **self._model.extraction,
-            "max_keypoints": min(PREVIEW_KEYPOINTS, self._model.used["max_keypoints"]),
-        }
+    def _preview_settings(self, photo: PhotoFile, preview: Preview) -> dict[str, Any]:
+        keypoints = min(preview.keypoints, self._model.used["max_keypoints"])
+        settings = {**self._model.extraction, "max_keypoints": keypoints}
         # A model that has a width and a height of its own may take no other.
         if len(self._model.info.resize) < 2:
-            settings["resize"] = int(np.clip(max(photo.header.size) // 2 if photo.header else np.inf, *PREVIEW_SIDES))
+            side = preview.share * max(photo.header.size) if photo.header else np.inf
+            settings["resize"] = int(np.clip(side, *preview.sides))
         return settings
 
     def _import(self, name: str) -> tuple[str, Features | None]:

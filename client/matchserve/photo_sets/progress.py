@@ -1,7 +1,7 @@
 """What a long run tells the user as it goes, on standard error."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -31,7 +31,7 @@ class Progress:
             self.skipped[name] = reason
             self.note(f"Skipped: {name} {reason}")
 
-    def bar(self, items: Iterable[Item], doing: str, total: int | None, unit: str) -> Iterator[Item]:
+    def bar(self, items: Iterable[Item], doing: str, total: int | None, unit: str) -> Generator[Item, None, None]:
         interval = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGGED_BARS
         # Results come in bursts, so a rate over the last few would jump about.
         yield from tqdm(items, doing, total, unit=unit, mininterval=interval, smoothing=0.05, disable=not self._bars)

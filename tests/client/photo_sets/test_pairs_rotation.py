@@ -168,10 +168,12 @@ def test_the_angle_is_found_among_mostly_wrong_matches(degrees, zoom):
     points = random.uniform(0, 600, (300, 2))
     # Anticlockwise on the screen takes a point on the right upwards, to a smaller y.
     turned = (points - 300) @ np.array([[cosine, -sine], [sine, cosine]]) + 300 + random.normal(0, 2, (300, 2))
-    turned[60:] = random.uniform(0, 600, (240, 2))
+    turned[80:] = random.uniform(0, 600, (220, 2))
     angle = fit_angle(points, turned, 600)
     assert abs(wrapped(angle.degrees - degrees)) < 2
-    assert 50 <= angle.support < 70
+    assert 70 <= angle.support < 90
+    # As few as chance aligns among this many count for nothing.
+    assert fit_angle(points[40:], turned[40:], 600).support == 0
 
 
 def test_false_matches_of_an_upside_down_photo_lose_to_the_true_ones():

@@ -35,7 +35,7 @@ DATABASE = "database.db"
 LEAST_SHARE_IN_PLACE = 0.4
 # COLMAP spends ten times as long on matches that are all wrong as on good ones, and then accepts some by chance.
 # So it is spared the pairs where a quick search, as long as its own, finds no more agreement than chance gives.
-SCREENING_ITERATIONS, SCREENING_PIXELS, CHANCE_INLIERS, CHANCE_SHARE = 10_000, 4.0, 12, 0.12
+SCREENING_ITERATIONS, SCREENING_PIXELS, CHANCE_INLIERS = 10_000, 4.0, 12
 # A fundamental matrix describes these models well enough for that.
 NEARLY_PINHOLE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 NO_MATCHES = np.zeros(0, np.int32), np.zeros(0, np.float32)
@@ -135,9 +135,11 @@ class Colmap(Format):
         is_hopeless = False
         if verification.IS_POSSIBLE and all(camera.model.name in NEARLY_PINHOLE for camera in cameras):
             points = keypoints[0][matches[:, 0]], keypoints[1][matches[:, 1]]
-            pixels = max(SCREENING_PIXELS, first.tolerance, second.tolerance)
+            # Chance gives dozens among the hundreds of matches of nearest neighbours, so those get the full test.
+            is_many = len(matches) >= verification.MOST_TESTED // 2
+            pixels = max(first.tolerance, second.tolerance, 0 if is_many else SCREENING_PIXELS)
             fit = verification.quick_fit(*points, pair.matching_scores0[matched][is_kept], pixels, SCREENING_ITERATIONS)
-            is_hopeless = fit.agreeing <= max(CHANCE_INLIERS, CHANCE_SHARE * fit.tested)
+            is_hopeless = not fit.holds if is_many else fit.agreeing <= CHANCE_INLIERS
         geometry = two_view_geometry(cameras, keypoints, matches[:0] if is_hopeless else matches)
         inliers = 0 if int(geometry.config) in USELESS_CONFIGS else len(geometry.inlier_matches)
         return replace(pair, inliers=inliers, geometry=((images[0].image_id, images[1].image_id), matches, geometry))

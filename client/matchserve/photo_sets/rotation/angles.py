@@ -13,6 +13,8 @@ LARGEST_ZOOM = 3.0
 # RANSAC stops early once this share of the matches agrees.
 ROUNDS, HYPOTHESES_IN_A_ROUND, ENOUGH = 8, 64, 0.3
 FEWEST_AGREEING = 12
+# Between unrelated fields, chance aligns up to this share of XFeat's matches, or this many times their square root.
+CHANCE_SHARE, CHANCE_FACTOR = 0.5, 4
 # One turn must have this many times the support of any other that disagrees with it by more than this angle.
 CLEAR_LEAD, SAME_DEGREES = 1.5, 30
 
@@ -25,7 +27,7 @@ class Angle(NamedTuple):
 
 
 def fit_angle(points0: Floats, points1: Floats, long_side: float) -> Angle:
-    """By seeded RANSAC over similarities, which are products and sums of complex numbers."""
+    """By seeded RANSAC over similarities, which are products and sums of complex numbers. Chance gives no support."""
     if len(points0) < FEWEST_AGREEING:
         return Angle(0.0, 0)
     # The y of a picture runs downwards.
@@ -42,7 +44,7 @@ def fit_angle(points0: Floats, points1: Floats, long_side: float) -> Angle:
         best = agreeing[agreeing.sum(axis=1).argmax()]
         if best.mean() >= ENOUGH:
             break
-    if not best.any():
+    if best.sum() < min(CHANCE_SHARE * len(best), CHANCE_FACTOR * np.sqrt(len(best))):
         return Angle(0.0, 0)
     first, second = first[best], second[best]
     return Angle(float(np.angle(np.vdot(first - first.mean(), second - second.mean()), deg=True)), len(first))

@@ -3,10 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 
 from matchserve.ordered import in_order
-from matchserve.photo_sets.extraction import SetExtractor, Shot
+from matchserve.photo_sets.extraction import LARGE_PREVIEW, SMALL_PREVIEW, SetExtractor, Shot
 from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.photo_sets.matching import PairMatcher
 from matchserve.photo_sets.output.store import ResultStore
@@ -22,7 +22,7 @@ from matchserve.results import Floats, Indices
 STRONG_COUNT, STRONG_SHARE = 40, 0.15
 FIRST_PARTNERS, MOST_PARTNERS = 2, 20
 # In each round, a group that is still apart tries this many pairs that leave it, and one more for every four photos.
-JOINING_ROUNDS, PAIRS_IN_A_ROUND = 4, 3
+JOINING_ROUNDS, PAIRS_IN_A_ROUND = 2, 3
 
 
 class TurnFinder:
@@ -37,23 +37,38 @@ class TurnFinder:
         unsettled: Sequence[str],
         progress: Progress,
     ) -> None:
-        self._extractor, self._matcher, self._store, self._progress = extractor, matcher, store, progress
+        self._extractor, self._matcher, self._store = extractor, matcher, store
         self._fixed, self._names = fixed, [*fixed, *unsettled]
         self._tried: set[frozenset[str]] = set()
         self._angles: dict[NamePair, Angle] = {}
+        self._preview = SMALL_PREVIEW
+        self._trials = progress.bar(count(), "Trying turns", None, "pair")
 
     def settle(self, likely_pairs: Callable[[bool], Partners]) -> dict[str, Orientation]:
         """`likely_pairs` ranks the partners of the unsettled photos, at more cost if it is told to be thorough."""
         likely = self._ranked(likely_pairs(False))
-        self._measure(pair for pair, rank in likely.items() if rank < FIRST_PARTNERS)
-        self._join(likely)
-        heading = headings(self._names, self._angles)
-        if len(self._groups()) > 1 or max(heading.values()) - min(heading.values()) > 2 * TURNED_DEGREES:
-            likely = self._ranked(likely_pairs(True)) | likely
+        first = [pair for pair, rank in likely.items() if rank < FIRST_PARTNERS]
+        involved = {name for pair in first for name in pair}
+        shots = ((name, self._fixed.get(name, Orientation())) for name in self._names if name in involved)
+        self._extractor.previews(shots, "Previewing")
+        with contextlib.closing(self._trials):
+            self._measure(first)
             self._join(likely)
-        self._measure(self._suspects(likely))
+            heading = headings(self._names, self._angles)
+            if len(self._groups()) > 1 or max(heading.values()) - min(heading.values()) > 2 * TURNED_DEGREES:
+                likely = self._ranked(likely_pairs(True)) | likely
+                self._join(likely)
+            self._measure(self._suspects(likely))
+            # Photos that overlap little, or show bare fields, may need more detail.
+            self._preview, self._tried = LARGE_PREVIEW, set()
+            self._join(likely)
         turns = choose_turns(self._names, self._fixed, self._angles, likely)
-        return {name: Orientation(0, turns[name]) for name in self._names if name not in self._fixed}
+        unsettled, measured = self._names[len(self._fixed) :], {name for pair in self._angles for name in pair}
+        # A photo that matched nothing was most likely taken as those before and after it were.
+        for before, name, after in zip(unsettled, unsettled[1:], unsettled[2:], strict=False):
+            if name not in measured and turns[before] == turns[after]:
+                turns[name] = turns[before]
+        return {name: Orientation(0, turns[name]) for name in unsettled}
 
     def _ranked(self, partners: Partners) -> dict[NamePair, int]:
         """Each pair once, with its best rank, and the best first. Its second photo is one that may be turned."""
@@ -116,7 +131,7 @@ class TurnFinder:
             return (pair[0], first), (pair[1], second.turned(turn))
 
         trials = {(pair, turn): shots_of(pair, turn) for pair in pairs for turn in turns}
-        ids = self._extractor.previews(shot for shots in trials.values() for shot in shots)
+        ids = self._extractor.previews((shot for shots in trials.values() for shot in shots), None, self._preview)
         sides = {
             trial: (ids[first], ids[second])
             for trial, (first, second) in trials.items()
@@ -141,6 +156,6 @@ class TurnFinder:
                 for one, (first, second) in zip(results, sides.values(), strict=True)
             )
             with contextlib.closing(in_order(fit, jobs, min(8, os.cpu_count() or 1))) as fitted:
-                shown = self._progress.bar(fitted, "Trying turns", len(sides), "pair")
-                for (angle, is_strong), (pair, turn) in zip(shown, sides, strict=True):
+                for (angle, is_strong), (pair, turn) in zip(fitted, sides, strict=True):
+                    next(self._trials)
                     yield pair, Angle(wrapped(angle.degrees - 90 * turn), angle.support), is_strong
