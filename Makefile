@@ -33,6 +33,7 @@ endif
 
 .PHONY: dev tools demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
 .PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction
+.PHONY: benchmark-in-process
 .NOTPARALLEL:
 
 dev: $(call installed,dev) tools
@@ -70,6 +71,9 @@ benchmark-lightglue: $(call installed,dev)
 
 benchmark-presets: $(call installed,dev)
 	$(RUN) benchmarks/presets.py $(ARGS)
+
+benchmark-in-process: $(call installed,dev)
+	$(RUN) benchmarks/in_process.py $(ARGS)
 
 benchmark-pairs: $(call installed,dev)
 	$(RUN) benchmarks/pairs.py $(weights) $(ARGS)

@@ -26,7 +26,10 @@ TESTED_APART = PLUGIN_TUTORIAL, ADDING_A_MODEL, "docs/how-to/convert-a-model.md"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python") and page not in TESTED_APART])
-def test_python_examples(page, url, small, tmp_path, monkeypatch):
+def test_python_examples(page, url, builds, small, tmp_path, monkeypatch):
+    # These builds are shared, and need no hub. test_installation.py has `load` build its own.
+    load = matchserve.load
+    monkeypatch.setattr(matchserve, "load", lambda preset: load(preset, repository=builds.of(preset).repository))
     monkeypatch.chdir(tmp_path)
     for name, pixels in zip("ab", small, strict=True):
         for suffix in "jpg", "png":

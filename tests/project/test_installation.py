@@ -1,5 +1,6 @@
 """The package works when installed away from the checkout, and the client installs alone."""
 
+import importlib.metadata
 import json
 import os
 import shlex
@@ -10,8 +11,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from PIL import Image
 
+from matchserve_builder.triton.ownership import link_or_copy
 from matchserve_server.launch.endpoints import free_port
+from support import authors
+from support.manual import code_blocks
 from support.running import ROOT, port_options
 
 
@@ -79,7 +85,7 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
 def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weights, tmp_path):
     environment = new_environment(tmp_path / "an environment", f"{wheel}[cpu]")
     command = environment / "bin/matchserve"
-    assert json.loads(run(command, "match", *photos, "--json", cwd=tmp_path))["num_matches"] > 300
+    assert json.loads(run(command, "match", *photos, "--triton", "--json", cwd=tmp_path))["num_matches"] > 300
 
     pip(environment, "uninstall", "--yes", "matchserve")
     pip(environment, "install", "--no-compile", f"matchserve[cpu] @ git+file://localhost{clone}")
@@ -95,6 +101,76 @@ def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weigh
         result = subprocess.run(refused, capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 1
         assert "pip install 'numpy<2'" in result.stdout + result.stderr
+
+
+def link_installed(name, packages, linked):
+    """Gives another environment one of this one's packages, and all that it needs. PyTorch is too large to fetch."""
+    package = importlib.metadata.distribution(name)
+    if package.name in linked:
+        return
+    linked.add(package.name)
+    for file in package.files:
+        if file.parts[0] != ".." and file.locate().is_file():
+            (packages / file).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(file.locate(), packages / file)
+    for needed in map(Requirement, package.requires or []):
+        if not needed.marker or needed.marker.evaluate({"extra": ""}):
+            link_installed(needed.name, packages, linked)
+
+
+def test_the_three_lines_and_the_notebook_beside_numpy_2_and_pytorch(wheel, clone, small, tmp_path):
+    def versions():
+        found = importlib.metadata.distributions(path=[str(packages)])
+        return {package.name.lower().replace("_", "-"): package.version for package in found}
+
+    environment = new_environment(tmp_path / "an environment", "numpy>=2", "ipykernel", "nbclient")
+    python, (packages,) = environment / "bin/python", environment.glob("lib/*/site-packages")
+    link_installed(
+        "torch", packages, {package.name for package in importlib.metadata.distributions(path=[str(packages)])}
+    )
+    before = versions()
+    install(environment, f"{wheel}[local]")
+    assert before.items() <= versions().items()
+    assert "nvidia-pytriton" not in versions()
+
+    for name, pixels in zip(("a.jpg", "b.jpg"), small, strict=True):
+        Image.fromarray(pixels).save(tmp_path / name)
+    offline = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    options = {"cwd": tmp_path, "env": os.environ | offline | {"PATH": str(python.parent)}}
+
+    def three_lines(arguments, before="", after="print(len(matches))"):
+        lines = code_blocks("README.md", "python")[0].replace('"lightglue-aliked"', arguments)
+        return run(python, "-c", f"{before}\n{lines}\n{after}", **options)
+
+    count = int(three_lines('"sift"'))
+    assert count > 100
+    notebook = shutil.copy(ROOT / "examples/first_matches.ipynb", tmp_path)
+    run(environment / "bin/jupyter-execute", "--inplace", notebook, **options)
+    outputs = [
+        output for cell in json.loads(Path(notebook).read_bytes())["cells"] for output in cell.get("outputs", [])
+    ]
+    assert [len(x["data"]["image/png"]) > 100_000 for x in outputs if "image/png" in x.get("data", {})] == [True]
+    assert "".join(line for x in outputs for line in x.get("text", [])).count("matches, which moved") == 3
+
+    pip(environment, "uninstall", "--yes", "matchserve")
+    pip(environment, "install", "--no-compile", f"matchserve[local] @ git+file://localhost{clone}")
+    learned = f'"xfeat", weights={str(authors.weights_of("xfeat"))!r}'
+    after = "assert numpy.__version__ >= '2' and torch.equal(x @ x, product); print(len(matches))"
+    assert int(three_lines(learned, "import numpy, torch; x = torch.rand(99, 99); product = x @ x", after)) > 100
+    assert run(environment / "bin/matchserve", "match", "a.jpg", "b.jpg", **options).startswith(f"{count} matches")
+
+
+def test_only_the_extras_that_say_so_bring_opencv(wheel):
+    def brought(extra):
+        needs = map(Requirement, package.requires)
+        needs = [x for x in needs if not x.marker or x.marker.evaluate({"extra": extra})]
+        return {x.name for x in needs}.union(*(brought(y) for x in needs if x.name == "matchserve" for y in x.extras))
+
+    (package,) = importlib.metadata.distributions(path=[str(wheel)])
+    assert brought("local-rtx") - brought("local-core") - brought("rtx-core") == {
+        "opencv-python-headless",
+        "matchserve",
+    }
 
 
 def test_the_client_installs_alone_beside_numpy_2(wheel, url, photos, tmp_path):
@@ -140,6 +216,10 @@ with matchserve.Client(sys.argv[1]) as client:
         result = subprocess.run([command, *arguments], capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 1
         assert "pip install '.[cpu]'" in result.stderr
+    result = subprocess.run(
+        [environment / "bin/python", "-c", "import matchserve; matchserve.load('sift')"], capture_output=True
+    )
+    assert b"pip install '.[local]'" in result.stderr
 
 
 @pytest.mark.parametrize("with_weights", [False, True])

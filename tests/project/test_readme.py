@@ -42,7 +42,9 @@ SCATTER = """scatter (float[8, 4] data, int64[2, 1] at, float[2, 4] updates) => 
 
 
 def test_each_command_is_of_a_kind_that_is_run_here():
-    assert [words for words in COMMANDS if words[0] not in ("make", "matchserve")] == [[".", ".venv/bin/activate"]]
+    # test_installation.py runs the first.
+    others = [["pip", "install", ".[local]"], [".", ".venv/bin/activate"]]
+    assert [words for words in COMMANDS if words[0] not in ("make", "matchserve")] == others
 
 
 def test_make_knows_each_target_and_variable():
