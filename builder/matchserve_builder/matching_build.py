@@ -122,9 +122,10 @@ class MatchingBuild(Build[Manifest]):
         compiling = f", after compiling for the {manifest.gpu}" if manifest.gpu else ""
         self.report(f"Checking against ONNX Runtime fp32{compiling}")
         model = model_from(manifest, lambda file, _: files[file], lazy=self.request.lazy_shapes)
-        shares = agreement.check_networks(Pipeline(model), reference)
-        checked = {case: share for case, share in shares.items() if not _is_reference(manifest, case)}
-        said = [f"{case} {checked[case]:.1%}" if case in checked else f"{case} not checked" for case in shares]
+        cases = agreement.cases_of(model)
+        telling = [case for case in cases if not _is_reference(manifest, case)]
+        checked = agreement.check_networks(Pipeline(model), reference, telling)
+        said = [f"{case} {checked[case]:.1%}" if case in checked else f"{case} not checked" for case in cases]
         self.report("Agreement: " + "; ".join(said))
         return checked
 

@@ -16,6 +16,7 @@ from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput, Failure, SetupFailure
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
+from matchserve_runtime.model import Model
 from matchserve_runtime.padding import Pair, bucket_for, pad
 from matchserve_runtime.pipeline import Pipeline, succeeded
 from matchserve_runtime.settings import Settings
@@ -70,16 +71,24 @@ def pair_of(features: list[Features], count: int, fixed_counts: Sequence[int] = 
     return Pair(features[0][:first], features[1][:second], SETTINGS.match_threshold)
 
 
-def check_networks(pipeline: Pipeline, reference: Reference) -> dict[str, float]:
-    """The agreement in each case, of whichever networks the pipeline has opened. Too little is a failure."""
+def cases_of(model: Model) -> list[str]:
+    """The cases of whichever networks the model has opened."""
+    has_extractor = "extractor" in model.networks or (model.host_detector and "extractor" in model.manifest.networks)
+    roles = ["extractor"] * bool(has_extractor) + ["matcher"] * ("matcher" in model.networks)
+    return [f"{role}, {case}" for role in roles for case in CASES]
+
+
+def check_networks(pipeline: Pipeline, reference: Reference, cases: Sequence[str] | None = None) -> dict[str, float]:
+    """The agreement in each of the `cases`, which by default are all of the model's. Too little is a failure."""
     manifest, shares = pipeline.model.manifest, {}
-    if "extractor" in pipeline.model.networks or (pipeline.model.host_detector and "extractor" in manifest.networks):
+    cases = cases_of(pipeline.model) if cases is None else cases
+    if any(case.startswith("extractor") for case in cases):
         settings = replace(SETTINGS, max_keypoints=max(map(len, reference.features)))
         found = pipeline.extract([(Photo.of_pixels(image), settings) for image in reference.images]).result()
         for case, features, expected in zip(CASES, found, reference.features, strict=True):
             shares[f"extractor, {case}"] = _shared_keypoints(succeeded(features), expected)
-    if "matcher" in pipeline.model.networks:
-        for case, count, *theirs in zip(CASES, COUNTS, reference.matches, reference.confidences, strict=True):
+    for case, count, *theirs in zip(CASES, COUNTS, reference.matches, reference.confidences, strict=True):
+        if f"matcher, {case}" in cases:
             pair = pair_of(reference.features, count, manifest.fixed_counts)
             try:
                 matched = _with_decoys(pipeline, pair) if case == "padded" else _as_served(pipeline, pair)
