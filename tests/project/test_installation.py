@@ -82,7 +82,7 @@ def test_the_wheel_holds_only_our_own_names_and_no_models(wheel):
     assert {name for name in names if not name.endswith((".py", "py.typed"))} == kernels
 
 
-def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weights, tmp_path):
+def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, tmp_path):
     environment = new_environment(tmp_path / "an environment", f"{wheel}[cpu]")
     command = environment / "bin/matchserve"
     assert json.loads(run(command, "match", *photos, "--triton", "--json", cwd=tmp_path))["num_matches"] > 300
@@ -90,8 +90,8 @@ def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, weigh
     pip(environment, "uninstall", "--yes", "matchserve")
     pip(environment, "install", "--no-compile", f"matchserve[cpu] @ git+file://localhost{clone}")
     assert not list(environment.glob("lib/*/site-packages/torch"))
-    run(command, "build", "superglue-outdoor", "--weights", weights, cwd=tmp_path)
-    result = run(command, "match", *photos, "--model", "superglue-outdoor", "--resize", 400, "--json", cwd=tmp_path)
+    run(command, "build", "xfeat", "--weights", authors.weights_of("xfeat"), cwd=tmp_path)
+    result = run(command, "match", *photos, "--model", "xfeat", "--resize", 400, "--json", cwd=tmp_path)
     assert json.loads(result)["num_matches"] > 200
 
     # An upgrade of NumPy is refused with the launcher and without it.
@@ -223,7 +223,7 @@ with matchserve.Client(sys.argv[1]) as client:
 
 
 @pytest.mark.parametrize("with_weights", [False, True])
-def test_make_demo(clone, photos, weights, tmp_path, with_weights):
+def test_make_demo(clone, photos, tmp_path, with_weights):
     """In this environment, and with no hub to be had."""
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -232,10 +232,10 @@ def test_make_demo(clone, photos, weights, tmp_path, with_weights):
         "MAKEFLAGS": "",
     }
     own = shutil.copy(photos[0], tmp_path / 'it\'s $HOME, `$(shell x)` "é".png')
-    variables = [f"WEIGHTS={weights}", f"A={own}", f"B={photos[1]}"] if with_weights else []
+    variables = [f"WEIGHTS={authors.weights_of('xfeat')}", f"A={own}", f"B={photos[1]}"] if with_weights else []
     (clone / "out/matches.png").unlink(missing_ok=True)
     output = run("make", "demo", "VENV=", *variables, cwd=clone, env=environment)
     assert ("Using sift" in output) != with_weights
-    assert f"\n{'superglue-outdoor' if with_weights else 'sift'} (" in output
+    assert f"\n{'lightglue-xfeat' if with_weights else 'sift'} (" in output
     assert (clone / "out/matches.png").stat().st_size > 100_000
     assert run("git", "status", "--porcelain", cwd=clone) == ""
