@@ -181,18 +181,18 @@ import importlib.util, sys, numpy, matchserve
 assert numpy.__version__ >= "2" and not any(map(importlib.util.find_spec, {heavy}))
 assert not [name for name in sys.modules if name.startswith(("matchserve_", "matplotlib"))]
 with matchserve.Client(sys.argv[1]) as client:
-    print(len(client.match_features(*(client.extract(path, "sift") for path in sys.argv[2:]), "sift")))
+    print(len(client.match_features(*(client.extract(x, "sift", max_keypoints=2048) for x in sys.argv[2:]), "sift")))
 """
     count = int(run(environment / "bin/python", "-c", script, url, *photos, cwd=tmp_path))
     command = environment / "bin/matchserve"
-    summary = run(command, "match", *photos, "--url", url, "--model", "sift", "--plot", "m.png", cwd=tmp_path)
+    served = ["--url", url, "--model", "sift", "--max-keypoints", "2048"]
+    summary = run(command, "match", *photos, *served, "--plot", "m.png", cwd=tmp_path)
     assert count > 300
     assert summary.startswith(f"{count} matches")
 
     (tmp_path / "photos").mkdir()
     for photo in photos:
         shutil.copy(photo, tmp_path / "photos")
-    served = ["--url", url, "--model", "sift"]
     pairs = ["pairs", "photos", "--exhaustive", "--out", "out", *served]
     assert run(command, *pairs, cwd=tmp_path).startswith(f"{count} matches in 1 pair")
     camera = "900 0 370 0 900 250 0 0 1"

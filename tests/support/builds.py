@@ -11,6 +11,9 @@ from filelock import FileLock
 from support import authors
 from support.running import linked_copy, matchserve
 
+# Its matcher is published only on the hub, so a seeded one stands in.
+SEEDED = "lightglue-superpoint"
+
 
 class Build(NamedTuple):
     # It holds this one model, and tests leave it unchanged.
@@ -30,7 +33,7 @@ class Builds:
         repository, log = folder / "a (user's) repository; é", folder / "printed"
         with FileLock(folder / "lock"):
             if not log.exists():
-                weights = authors.weights_of(preset)
+                weights = _seeded_weights(folder) if preset == SEEDED else authors.weights_of(preset)
                 words = preset, *flags, *[f"--weights={weights}"] * bool(weights), f"--engine={engine}"
                 result = matchserve("build", *words, f"--repository={repository}", env=self._environment | variables)
                 assert result.returncode == 0, result.stdout + result.stderr
@@ -44,3 +47,11 @@ class Builds:
             for build in pool.map(lambda request: self.of(*request.split(), **options), requests):
                 linked_copy(build.repository, folder)
         return folder
+
+
+def _seeded_weights(folder):
+    # Importing `transformers` takes seconds, which most runs of a few tests need not spend.
+    from support.seeded import seeded_lightglue
+
+    seeded_lightglue().save_pretrained(folder / "weights")
+    return folder / "weights"

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 from matchserve import InputError
-from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_builder.graphs.ratio_test import ratio_test_graph
 from matchserve_builder.plans import networks
@@ -18,12 +17,13 @@ from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import version_folder
 from matchserve_server.launch.server import running_server
 from support import authors
+from support.builds import SEEDED
 from support.compare import agreement, assert_same_features, best, ends, ends_of, stored_ends
 from support.lanes import queued_pipeline
-from support.running import all_at_once, batches_above_one, linked_copy
-from support.seeded import seeded_lightglue, seeded_matches
+from support.running import all_at_once, batches_above_one
+from support.seeded import seeded_matches
 
-MODEL, SEEDED = "lightglue-disk", "lightglue-superpoint"
+MODEL = "lightglue-disk"
 # DISK's scores reach about 150, where SuperPoint's stop at 1.
 SCORE_SCALE = 100
 # A CPU pads a pair only to its longer side. The GPU tests go to the edges of every bucket.
@@ -33,11 +33,8 @@ COUNTS += [(512, 200), (200, 512), (200, MOST)]
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory, disk_repository):
-    folder, snapshot = linked_copy(disk_repository, tmp_path_factory.mktemp("both")), tmp_path_factory.mktemp("seeded")
-    seeded_lightglue().save_pretrained(snapshot)
-    build(SEEDED, folder, weights=snapshot, engine="onnxruntime")
-    return folder
+def repository(tmp_path_factory, builds):
+    return builds.gather(tmp_path_factory.mktemp("both"), MODEL, SEEDED)
 
 
 @pytest.fixture(scope="module")

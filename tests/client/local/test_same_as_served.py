@@ -11,14 +11,10 @@ from PIL import Image
 
 import matchserve
 from matchserve import Client, Features, MatchserveError
-from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
 from matchserve_server.launch.server import running_server
-from support import seeded
 
 FEW = {"resize": 160, "max_keypoints": 128}
-# Its matcher is published only on the hub, so a seeded one stands in.
-SEEDED = "lightglue-superpoint"
 
 
 def assert_same(ours, theirs):
@@ -44,9 +40,7 @@ def colours(photos):
 @pytest.fixture(scope="module")
 def every_preset(builds, tmp_path_factory):
     """A repository, and a client of it. NAME~direct answers all that is asked here."""
-    folder = builds.gather(tmp_path_factory.mktemp("every"), *(PRESETS.keys() - {SEEDED}))
-    seeded.seeded_lightglue().save_pretrained(snapshot := tmp_path_factory.mktemp("seeded"))
-    build(SEEDED, folder, weights=snapshot, engine="onnxruntime")
+    folder = builds.gather(tmp_path_factory.mktemp("every"), *PRESETS)
     with running_server(folder, only=[f"{name}~direct" for name in PRESETS]) as server, Client(server.url) as client:
         yield folder, client
 

@@ -19,9 +19,7 @@ from matchserve import Client
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.solving import choose_turns
-from matchserve_builder.build import build
-from matchserve_server.launch.server import running_server
-from support import authors, scene
+from support import scene
 from support.counting import requests_to
 from support.in_process import matchserve_here
 from support.running import COMMAND
@@ -32,10 +30,8 @@ OPTIONS = f"--model={MODEL}", "--max-keypoints=400"
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    build(MODEL, folder := tmp_path_factory.mktemp(MODEL), weights=authors.weights_of(MODEL), engine="onnxruntime")
-    with running_server(folder) as server:
-        yield server.url
+def url(url_of):
+    return url_of(MODEL)
 
 
 @pytest.fixture
