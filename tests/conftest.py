@@ -43,7 +43,8 @@ SLOWEST = [
     "test_aliked_and_xfeat.py",
     "test_build.py",
     "test_authors_matches.py",
-    "test_padding.py",
+    "test_lightglue_matches.py",
+    "test_other_exports.py",
     "test_serve.py",
 ]
 

@@ -102,13 +102,18 @@ def test_padding_to_a_bucket_changes_no_match(preset):
 
 @pytest.fixture(scope="module")
 def precisions(engine):
-    return ["fp32"] if engine == "onnxruntime" else ["fp16", "fp32"]
+    """What each adds to a model's name. The engine's default adds nothing, so that other modules share its build."""
+    return {"fp32": ""} if engine == "onnxruntime" else {"fp16": "", "fp32": "-fp32"}
 
 
 @pytest.fixture(scope="module")
 def client(engine, precisions, builds, tmp_path_factory):
-    """Of a server with each preset at each precision, as PRESET-PRECISION."""
-    requests = {f"{y}-{x}": f"{y} --precision={x} --name={y}-{x}" for y in ORACLES for x in precisions}
+    """Of a server with each preset at each precision."""
+    requests = {
+        preset + suffix: f"{preset} --precision={precision} --name={preset}{suffix}" if suffix else preset
+        for preset in ORACLES
+        for precision, suffix in precisions.items()
+    }
     folder = builds.gather(tmp_path_factory.mktemp("presets"), *requests.values(), engine=engine)
     for request in requests.values():
         assert "Weights: as published" in builds.of(*request.split(), engine=engine).printed
@@ -125,7 +130,9 @@ def test_served_matches_are_the_authors(client, engine, precisions, preset):
     for precision in precisions:
         (required, pixels), pair = BARS[precision], (image(side, size) for side, size in enumerate(sizes))
         returned, extra = agreement(
-            ends(client.match(*pair, f"{preset}-{precision}", max_keypoints=count, rotation="none")), expected, pixels
+            ends(client.match(*pair, preset + precisions[precision], max_keypoints=count, rotation="none")),
+            expected,
+            pixels,
         )
         print(f"{preset} {precision}: {returned} of {len(expected)} within {pixels} px, {extra} extra")
         assert returned >= required * len(expected) > 150
@@ -138,7 +145,7 @@ def test_served_matches_are_the_authors(client, engine, precisions, preset):
 def test_each_kind_of_canvas_and_count_on_a_gpu(client, precisions, preset):
     counts = {(97, 61): 1024, (601, 467): 2048, (403, 1597): 4096, (1600, 900): 8192}
     for precision in precisions:
-        extract = partial(client.extract, model=f"{preset}-{precision}")
+        extract = partial(client.extract, model=preset + precisions[precision])
         results = all_at_once([partial(extract, image(0, size), max_keypoints=n) for size, n in counts.items()])
         for (size, count), found in zip(counts.items(), results, strict=True):
             expected = expected_features(preset, 0, size, count)
@@ -156,7 +163,7 @@ def test_the_largest_bucket_on_a_gpu(client, precisions, preset):
     assert len(pair[0]) == 8192
     expected = ORACLES[preset][1](*pair)["matches0"]
     for precision in precisions:
-        found = client.match_features(*pair, f"{preset}-{precision}").matches0
+        found = client.match_features(*pair, preset + precisions[precision]).matches0
         share = ((found == expected) & (expected >= 0)).sum() / max((expected >= 0).sum(), (found >= 0).sum())
         print(f"{preset} {precision}: {share:.2%} of {(expected >= 0).sum()} matches")
         assert share >= BARS[precision][0]
