@@ -18,14 +18,7 @@ from support.in_process import matchserve_here
 from support.plain import PublicClient, file_tensor, inputs_of
 
 MODEL = "superglue-outdoor"
-# These are the requests of other tests, whose builds they share.
-ON_A_GPU = {
-    "auto": [MODEL, "superglue-indoor", "lightglue-disk"],
-    "tensorrt-rtx": [
-        f"{preset} --precision=fp16 --name={preset}-fp16" for preset in ("lightglue-aliked", "xfeat", "lightglue-xfeat")
-    ],
-}
-GPU_MODELS = [request.rpartition("=")[2] for requests in ON_A_GPU.values() for request in requests]
+GPU_MODELS = [MODEL, "superglue-indoor", "lightglue-disk", "lightglue-aliked", "xfeat", "lightglue-xfeat"]
 NEIGHBOURS = {
     "castle": ("0003.jpg", "0004.jpg"),
     "fountain": ("0003.jpg", "0004.jpg"),
@@ -62,9 +55,7 @@ def test_a_turned_neighbour_keeps_its_inliers(url, url_of, tiny, preset):
 
 @pytest.fixture(scope="module")
 def gpu_client(builds, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("learned")
-    for engine, requests in ON_A_GPU.items():
-        builds.gather(folder, *requests, engine=engine)
+    folder = builds.gather(tmp_path_factory.mktemp("learned"), *GPU_MODELS, engine="auto")
     options = {"only": GPU_MODELS, "extra_options": ["--model-load-thread-count=12"]}
     with running_server(folder, **options) as server, Client(server.url) as client:
         yield client
