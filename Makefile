@@ -33,7 +33,7 @@ endif
 
 .PHONY: dev tools demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
 .PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction
-.PHONY: benchmark-in-process
+.PHONY: benchmark-in-process benchmark-batching
 .NOTPARALLEL:
 
 dev: $(call installed,dev) tools
@@ -77,6 +77,9 @@ benchmark-in-process: $(call installed,dev)
 
 benchmark-pairs: $(call installed,dev)
 	$(RUN) benchmarks/pairs.py $(weights) $(ARGS)
+
+benchmark-batching: $(call installed,dev)
+	$(RUN) benchmarks/batching.py $(ARGS)
 
 benchmark-scatter: $(call installed,dev)
 	$(RUN) benchmarks/scatter.py

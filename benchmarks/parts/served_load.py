@@ -64,7 +64,12 @@ def measure_load(part: Part, url: str) -> None:
             row = trial.measure(GPU_REQUEST_TIMEOUT if part.on_gpu else CPU_REQUEST_TIMEOUT)
             figures = {"pairs_per_s": row.throughput, "median_ms": row.p50_ms, "p99_ms": row.p99_ms}
             detail = f"Poisson, {row.requests} requests" if rate else f"{concurrency} in flight"
-            part.report(measure, None if workload.further else ends(workload.matches), detail=detail, **figures)
+            part.report(
+                measure,
+                None if workload.further or workload.matches is None else ends(workload.matches),
+                detail=detail,
+                **figures,
+            )
             return row.throughput
         return 0
 

@@ -3,33 +3,38 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matchserve_cli import serving
 from matchserve_cli.common import add_output_options, require_usable_outputs, say, user_path
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import require_writable
-from matchserve_runtime.store.repository import Role
+from matchserve_runtime.store.conversion import FILE_NAME
+from matchserve_runtime.store.repository import Role, model_names
+from matchserve_runtime.store.stored import stored_folders
 
 if TYPE_CHECKING:
-    from matchserve_bench import Benchmark
+    from matchserve_bench.benchmark import Series
 
 ROLES = {"images": [Role.MATCH], "features": [Role.EXTRACT, Role.FEATURES, Role.PAD, Role.MATCHER, Role.UNPAD]}
 SHARED_MEMORY = {"off": [False], "on": [True], "both": [False, True]}
 # perf_analyzer starts a thread for each.
 MOST_CONCURRENCY = 1024
 FEWEST_SECONDS, MOST_SECONDS = 3, 3600
-HEADER = "input", "shared memory", "concurrency", "pairs/s", "p50 ms", "p90 ms", "p99 ms", "requests", "spread"
-LINE = "{:<8}  {:<13}  {:>11}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {:>6}"
+HEADER = "input", "shared memory", "concurrency", "{}/s", "p50 ms", "p90 ms", "p99 ms", "requests", "spread"
+LINE = "{:<8}  {:<13}  {:>11}  {:>10}  {:>8}  {:>8}  {:>8}  {:>8}  {:>6}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("photos", nargs="*", type=user_path, metavar="PHOTO", help="two (default: a sample pair)")
     serving.add_arguments(parser)
     parser.add_argument("--input", choices=[*ROLES, "both"], default="images", help="what to send (default: images)")
+    parser.add_argument(
+        "--sample", type=user_path, metavar="F.npz", help="the request to a converted model (default: a random one)"
+    )
     parser.add_argument(
         "--concurrency",
         type=_concurrencies,
@@ -63,28 +68,23 @@ def _seconds(text: str) -> float:
 
 def run(options: argparse.Namespace) -> None:
     from matchserve.transport.addresses import DEFAULT_PORT
-    from matchserve_bench import Benchmark, find_perf_analyzer
+    from matchserve_bench import find_perf_analyzer
 
     # Whatever can be found wrong without a server is found before one is started.
-    settings, photos = serving.checked_settings(options), _checked_photos(options.photos)
-    _check_options(options, photos)
-    analyzer = find_perf_analyzer(options.perf_analyzer)
-
-    inputs = list(ROLES) if options.input == "both" else [options.input]
-    roles = [role for kind in inputs for role in ROLES[kind]]
-    with serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model):
-        benchmark = Benchmark(
-            url,
-            photos,
-            model,
-            inputs=inputs,
-            concurrencies=options.concurrency,
-            shared_memory=SHARED_MEMORY.get(options.shared_memory),
-            seconds=options.seconds,
-            timeout=options.timeout,
-            analyzer=analyzer,
-            **settings,
-        )
+    settings = serving.checked_settings(options)
+    _check_options(options, _checked_photos(options.photos) if options.photos else [])
+    shared = {
+        "concurrencies": options.concurrency,
+        "seconds": options.seconds,
+        "timeout": options.timeout,
+        "analyzer": find_perf_analyzer(options.perf_analyzer),
+    } | ({"shared_memory": SHARED_MEMORY[options.shared_memory]} if options.shared_memory else {})
+    converted = _converted_model(options)
+    if converted and (options.photos or settings or options.input != "images"):
+        raise BadInput(f"{converted} is a converted model; leave out photos, --input and settings, or give --sample")
+    if options.sample and not converted:
+        raise BadInput("--sample is a request to a converted model; name one with --model, or leave it out")
+    with _of_converted(options, converted, shared) if converted else _of_pairs(options, shared | settings) as benchmark:
         if not options.print_command:
             _print_rows(options, benchmark)
             return
@@ -96,15 +96,55 @@ def run(options: argparse.Namespace) -> None:
         print(trial.for_a_shell())
 
 
-def _print_rows(options: argparse.Namespace, benchmark: "Benchmark") -> None:
+def _converted_model(options: argparse.Namespace) -> str | None:
+    """The model that was named, or the only one there is, if `matchserve convert` made it."""
+    from matchserve_bench.converted import served_converted
+
+    if options.url:
+        converted, matching = served_converted(options.url, options.timeout)
+    else:
+        matching = model_names(options.repository)
+        converted = [
+            name for name, folder in stored_folders(options.repository).items() if (folder / FILE_NAME).exists()
+        ]
+    if options.model or matching or options.photos:
+        return options.model if options.model in converted else None
+    if len(converted) > 1:
+        raise BadInput(f"{options.url or options.repository} has {', '.join(converted)}; choose one with --model")
+    return next(iter(converted), None)
+
+
+@contextlib.contextmanager
+def _of_pairs(options: argparse.Namespace, arguments: dict[str, Any]) -> Iterator["Series"]:
+    from matchserve_bench import Benchmark
+
+    photos, inputs = _checked_photos(options.photos), list(ROLES) if options.input == "both" else [options.input]
+    roles = [role for kind in inputs for role in ROLES[kind]]
+    with serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model):
+        yield Benchmark(url, photos, model, inputs=inputs, **arguments)
+
+
+@contextlib.contextmanager
+def _of_converted(options: argparse.Namespace, model: str, arguments: dict[str, Any]) -> Iterator["Series"]:
+    from matchserve_bench.converted import ConvertedBenchmark, read_sample
+    from matchserve_server.launch.server import running_server
+
+    sample = options.sample and read_sample(options.sample)
+    with contextlib.ExitStack() as running:
+        if not (url := options.url):
+            say(f"Starting a private Triton with {model}; to skip this wait, run `matchserve serve` and pass --url")
+            shares = any(arguments.get("shared_memory", ()))
+            url = running.enter_context(running_server(options.repository, only=[model], shared_memory=shares)).url
+        yield ConvertedBenchmark(url, model, sample, **arguments)
+
+
+def _print_rows(options: argparse.Namespace, benchmark: "Series") -> None:
     from matchserve_bench.plot import plot_rows
 
     show: Callable[[str], None] = say if options.json else partial(print, flush=True)
-    matches, rows = benchmark.matches, []
-    counts = f"{len(matches)} matches between {len(matches.keypoints0)} and {len(matches.keypoints1)} keypoints"
-    title = f"{matches.model} ({matches.computed_by}): {counts}"
+    title, rows = benchmark.title, []
     show(title)
-    show(LINE.format(*HEADER))
+    show(LINE.format(*(heading.format(benchmark.unit) for heading in HEADER)))
     for row in benchmark.measure():
         rows.append(row)
         spread = (max(row.window_throughputs) - min(row.window_throughputs)) / row.throughput

@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for --out or --backend tensorrt, what `matchserve plugins` wrote",
     )
     parser.add_argument("--embed-plugins", action="store_true", help="store that library inside the plan of --out")
+    parser.add_argument("--no-batching", action="store_true", help="run each request alone, whatever its rows allow")
     parser.add_argument("--tolerance", type=float, help="the relative error allowed (default: 0.001, or 0.02 in fp16)")
     parser.add_argument("--force", action="store_true", help="convert even if nothing has changed")
     add_overwrite_option(parser)

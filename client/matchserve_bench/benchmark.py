@@ -15,7 +15,7 @@ from matchserve.files import replacing
 from matchserve_bench.perf_analyzer import PerfAnalyzer, find_perf_analyzer
 from matchserve_bench.shared_memory import SharedMemory
 from matchserve_bench.trial import Row, Trial
-from matchserve_bench.workloads import WORKLOADS
+from matchserve_bench.workloads import WORKLOADS, Workload
 from matchserve_runtime.errors import BadInput
 
 FORMAT_VERSION = 1
@@ -23,7 +23,70 @@ FORMAT_VERSION = 1
 CPU_CONCURRENCIES, GPU_CONCURRENCIES = (1, 2, 4), (1, 2, 4, 8, 16, 32, 64)
 
 
-class Benchmark:
+class Series:
+    """The trials of some workloads, which have been tried once."""
+
+    # What a request is, a line that says what is measured, and the same for a saved file.
+    unit = "pairs"
+    title: str
+    facts: dict[str, object]
+
+    def __init__(
+        self,
+        url: str,
+        workloads: Sequence[Workload],
+        on_cpu: bool,
+        concurrencies: Sequence[int] | None,
+        shared_memory: Sequence[bool] | None,
+        seconds: float,
+        timeout: float,
+        analyzer: PerfAnalyzer | None,
+    ) -> None:
+        self._analyzer = analyzer or find_perf_analyzer()
+        self._workloads, self._seconds, self._timeout = workloads, seconds, timeout
+        self._concurrencies = concurrencies or (CPU_CONCURRENCIES if on_cpu else GPU_CONCURRENCIES)
+        with contextlib.closing(SharedMemory(url, timeout)) as server:
+            self._url, self.shared_memory = server.url, shared_memory or [False, True]
+            if any(self.shared_memory) and (obstacle := server.obstacle([x.triton_model for x in workloads])):
+                if shared_memory:
+                    raise BadInput(f"{obstacle}, or use --shared-memory off")
+                logging.getLogger(__name__).warning("Leaving out shared memory: %s", obstacle)
+                self.shared_memory = [False]
+
+    def trials(self, folder: Path, url: str | None = None) -> Iterator[Trial]:
+        """The runs of perf_analyzer, with their input files written into `folder`. `url` aims them elsewhere."""
+        for workload in self._workloads:
+            file = workload.write_input_file(folder)
+            for shared in self.shared_memory:
+                for concurrency in self._concurrencies:
+                    yield Trial(self._analyzer, url or self._url, workload, file, shared, concurrency, self._seconds)
+
+    def measure(self) -> Iterator[Row]:
+        """Each row as soon as it is measured, so that a later failure does not lose it."""
+        row: Row | None = None
+        with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as folder:
+            for trial in self.trials(Path(folder)):
+                if row and trial.concurrency > row.concurrency:
+                    # The row before, on the same curve, says more about the rate under load than a lone request does.
+                    trial = dataclasses.replace(trial, rate=row.throughput)
+                row = trial.measure(self._timeout)
+                yield row
+
+    def save(self, rows: Sequence[Row], path: Path) -> None:
+        """Write `rows` to `path` as JSON, with what they were measured on."""
+        document = {
+            "format_version": FORMAT_VERSION,
+            **self.facts,
+            "perf_analyzer": self._analyzer.version,
+            "client_cores": len(os.sched_getaffinity(0)),
+            "inputs": {workload.kind: workload.described() for workload in self._workloads},
+            "rows": list(map(dataclasses.asdict, rows)),
+        }
+        with replacing(path) as file:
+            file.write(f"{json.dumps(document, indent=2)}\n".encode())
+
+
+class Benchmark(Series):
     """Sends one pair of photos to a server again and again. Making it tries each request through a `Client`.
 
     Args:
@@ -53,52 +116,14 @@ class Benchmark:
         analyzer: PerfAnalyzer | None = None,
         **settings: Any,
     ) -> None:
-        self._analyzer = analyzer or find_perf_analyzer()
-        self._photos, self._settings, self._seconds, self._timeout = photos, settings, seconds, timeout
-        with Client(url, timeout=timeout) as client, contextlib.closing(SharedMemory(url, timeout)) as server:
-            self._url, self._workloads = server.url, [WORKLOADS[x](client, model, photos, settings) for x in inputs]
-            self.shared_memory = shared_memory or [False, True]
-            if any(self.shared_memory) and (obstacle := server.obstacle([x.triton_model for x in self._workloads])):
-                if shared_memory:
-                    raise BadInput(f"{obstacle}, or use --shared-memory off")
-                logging.getLogger(__name__).warning("Leaving out shared memory: %s", obstacle)
-                self.shared_memory = [False]
+        with Client(url, timeout=timeout) as client:
+            workloads = [WORKLOADS[kind](client, model, photos, settings) for kind in inputs]
         # What the first request gave. perf_analyzer drops the answers to its own.
-        self.matches = self._workloads[0].matches
-        on_cpu = self.matches.computed_by.startswith("onnxruntime")
-        self._concurrencies = concurrencies or (CPU_CONCURRENCIES if on_cpu else GPU_CONCURRENCIES)
-
-    def trials(self, folder: Path, url: str | None = None) -> Iterator[Trial]:
-        """The runs of perf_analyzer, with their input files written into `folder`. `url` aims them elsewhere."""
-        for workload in self._workloads:
-            file = workload.write_input_file(folder)
-            for shared in self.shared_memory:
-                for concurrency in self._concurrencies:
-                    yield Trial(self._analyzer, url or self._url, workload, file, shared, concurrency, self._seconds)
-
-    def measure(self) -> Iterator[Row]:
-        """Each row as soon as it is measured, so that a later failure does not lose it."""
-        row: Row | None = None
-        with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as folder:
-            for trial in self.trials(Path(folder)):
-                if row and trial.concurrency > row.concurrency:
-                    # The row before, on the same curve, says more about the rate under load than a lone request does.
-                    trial = dataclasses.replace(trial, rate=row.throughput)
-                row = trial.measure(self._timeout)
-                yield row
-
-    def save(self, rows: Sequence[Row], path: Path) -> None:
-        """Write `rows` to `path` as JSON, with what they were measured on."""
-        document = {
-            "format_version": FORMAT_VERSION,
-            "model": self.matches.model,
-            "computed_by": self.matches.computed_by,
-            "photos": list(map(str, self._photos)),
-            "settings": self._settings,
-            "perf_analyzer": self._analyzer.version,
-            "client_cores": len(os.sched_getaffinity(0)),
-            "inputs": {workload.kind: workload.described() for workload in self._workloads},
-            "rows": list(map(dataclasses.asdict, rows)),
-        }
-        with replacing(path) as file:
-            file.write(f"{json.dumps(document, indent=2)}\n".encode())
+        assert workloads[0].matches is not None
+        self.matches = matches = workloads[0].matches
+        on_cpu = matches.computed_by.startswith("onnxruntime")
+        super().__init__(url, workloads, on_cpu, concurrencies, shared_memory, seconds, timeout, analyzer)
+        counts = f"{len(matches)} matches between {len(matches.keypoints0)} and {len(matches.keypoints1)} keypoints"
+        self.title = f"{matches.model} ({matches.computed_by}): {counts}"
+        self.facts = {"model": matches.model, "computed_by": matches.computed_by}
+        self.facts |= {"photos": list(map(str, photos)), "settings": settings}

@@ -25,7 +25,10 @@ def plot_rows(rows: Sequence[Row], title: str, path: Path) -> None:
             if curve := [row for row in rows if (row.input, row.shared_memory) == (kind, shared)]:
                 _draw(axes, curve)
         axes.set_title(f"From {kind}; numbers give the concurrency", size=10)
-        axes.set(xlabel="Throughput (pairs/s)", ylabel="Latency (ms): median, with a bar up to p99")
+        axes.set(
+            xlabel=f"Throughput ({'requests' if kind == 'tensors' else 'pairs'}/s)",
+            ylabel="Latency (ms): median, with a bar up to p99",
+        )
         # From zero, so that noise does not look like a trend.
         axes.set(xlim=(0, axes.get_xlim()[1] * 1.08), ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.spines[["top", "right"]].set_visible(False)

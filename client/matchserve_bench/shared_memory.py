@@ -62,7 +62,9 @@ class SharedMemory(Connection):
         if names:
             # Those of an earlier perf_analyzer belong to nobody: their files had their names, and are gone.
             gone = {name for name in names if registered[name].key == f"/{name}" and not (FOLDER / name).exists()}
-            for model in self.models_with_role("match", deadline) + self.models_with_role("features", deadline):
+            for model in [
+                name for role in ("match", "features", "converted") for name in self.models_with_role(role, deadline)
+            ]:
                 regions = self._regions_for(model)
                 names -= {name for name in gone if regions.fullmatch(name)}
         # A server built without CUDA may refuse the question.

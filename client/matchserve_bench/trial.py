@@ -28,7 +28,7 @@ REPORT = "report.csv"
 
 @dataclass(frozen=True)
 class Row:
-    """What one trial measured. Throughputs are in pairs a second, and latencies include the server's queue."""
+    """What one trial measured. Throughputs are in requests a second, and latencies include the server's queue."""
 
     input: str
     shared_memory: bool
@@ -76,6 +76,8 @@ class Trial:
             f"--input-data={self.input_file}",
             *(f"--request-parameter={name}:{value}:string" for name, value in self.workload.parameters.items()),
             f"--shared-memory={'system' if self.shared_memory else 'none'}",
+            *([f"-b{self.workload.rows}"] if self.workload.rows > 1 else []),
+            *([f"--output-shared-memory-size={self.workload.output_bytes}"] if self.workload.output_bytes else []),
             *self.load_options(),
             "--measurement-mode=count_windows",
             f"--measurement-request-count={self.window_requests}",
@@ -140,14 +142,15 @@ class Trial:
         try:
             (columns,) = csv.DictReader(report.splitlines())
             latencies = [int(columns[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p90", "p95", "p99")]
+            windows = re.findall(r"Pass \[\d+\] throughput: (\S+)", log)[-WINDOWS:]
             return Row(
                 input=self.workload.kind,
                 shared_memory=self.shared_memory,
                 concurrency=self.concurrency,
-                throughput=float(columns["Inferences/Second"]),
+                throughput=float(columns["Inferences/Second"]) / self.workload.rows,
                 **dict(zip(("mean_ms", "p50_ms", "p90_ms", "p95_ms", "p99_ms"), latencies, strict=True)),
                 requests=int(re.findall(r"Request count: (\d+)", log)[0]),
-                window_throughputs=list(map(float, re.findall(r"Pass \[\d+\] throughput: (\S+)", log)[-WINDOWS:])),
+                window_throughputs=[float(rate) / self.workload.rows for rate in windows],
             )
         except (LookupError, TypeError, ValueError) as error:
             raise Failure(

@@ -29,19 +29,23 @@ class Workload:
     tensors: Tensors
     parameters: Mapping[str, object]
     # What this request gave through the client, and how long that took.
-    matches: Matches
+    matches: Matches | None
     seconds: float
     # Other requests, which take turns with the first.
     further: Sequence[Tensors] = ()
+    # How many of them make one request, and the size of its largest output where that may be large.
+    rows: int = 1
+    output_bytes: int = 0
 
     @property
     def request_bytes(self) -> int:
-        return sum(len(_on_the_wire(tensor)) for tensor in self.tensors.values())
+        return self.rows * sum(len(_on_the_wire(tensor)) for tensor in self.tensors.values())
 
     def described(self) -> dict[str, object]:
-        return {
-            "triton_model": self.triton_model,
-            "request_bytes": self.request_bytes,
+        request: dict[str, object] = {"triton_model": self.triton_model, "request_bytes": self.request_bytes}
+        if self.matches is None:
+            return request
+        return request | {
             "num_keypoints": [len(self.matches.keypoints0), len(self.matches.keypoints1)],
             "num_matches": len(self.matches),
         }

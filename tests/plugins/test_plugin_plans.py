@@ -10,7 +10,7 @@ import pytest
 from matchserve_plugins import PluginError, register
 from matchserve_runtime.engines import tensorrt_library
 from matchserve_runtime.store.conversion import Conversion
-from support import graphs
+from support import graphs, torch_models
 from support.running import ROOT, installed_apart, matchserve
 
 VERSION = "1.7.1.116"
@@ -38,6 +38,26 @@ def test_convert_builds_one_plan_that_holds_the_plugin(environment, tmp_path):
     assert (conversion.engine_version, conversion.program.holds_plugins) == (VERSION, True)
     assert list(conversion.program.files) == ["model.plan"]
     assert b"MatchserveScatterND" in (folder / "model.plan").read_bytes()
+
+
+CONVERT_ALL = """
+import json, sys
+from pathlib import Path
+from matchserve_builder.convert.convert import convert
+
+for name, (file, *samples) in json.loads(sys.argv[1]).items():
+    options = {"name": name, "inputs": list(map(Path, samples)), "engine": "tensorrt-rtx"}
+    program = convert(Path(file), Path(sys.argv[2]), **options).program
+    print(name, len(program.stages), program.holds_plugins)
+"""
+
+
+@pytest.mark.parametrize("exporter", torch_models.EXPORTERS)
+def test_pytorch_models_become_one_plan_each(environment, tmp_path, exporter):
+    files = {name: torch_models.exported(name, exporter) for name in torch_models.CASES}
+    given = json.dumps({name: [file, *samples] for name, (file, samples) in files.items()}, default=str)
+    lines = python(environment, "-c", CONVERT_ALL, given, tmp_path).splitlines()
+    assert lines[-len(files) :] == [f"{name} 1 {name in ('index-add', 'graph', 'pillars')}" for name in files]
 
 
 def test_the_example(environment, tmp_path):

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from matchserve_builder.convert import scatters, stored_samples
+from matchserve_builder.convert import batching, scatters, stored_samples
+from matchserve_builder.convert.coupling import fit_coupled
 from matchserve_builder.convert.divergence import first_divergence
 from matchserve_builder.convert.original import LARGEST, SMALLEST, USUAL, Original
 from matchserve_builder.convert.other_tools import leave_evidence
@@ -56,6 +57,7 @@ class ConvertRequest(Request):
         keep_inputs: Store those samples with the model, for the check at each load.
         scatternd: Who computes scatters: "auto", "plugin" or "native".
         plugins: The folder of the plugin library, for the stock backend or for `export`.
+        no_batching: Run each request alone, even if the model's rows are independent.
         tolerance: The relative error allowed. By default, that of `TOLERANCES` for the precision.
     """
 
@@ -65,6 +67,7 @@ class ConvertRequest(Request):
     keep_inputs: bool = False
     scatternd: str = "auto"
     plugins: Path | None = None
+    no_batching: bool = False
     tolerance: float | None = None
 
     def __post_init__(self) -> None:
@@ -87,7 +90,7 @@ class ConvertRequest(Request):
             "tolerance": [] if self.tolerance is None else [self.tolerance],
         }
         words = [f"--{flag}={value}" for flag, values in flags.items() for value in values]
-        return words + ["--keep-inputs"] * self.keep_inputs
+        return words + ["--keep-inputs"] * self.keep_inputs + ["--no-batching"] * self.no_batching
 
 
 class ConvertBuild(Build[Conversion]):
@@ -124,13 +127,19 @@ class ConvertBuild(Build[Conversion]):
 
     def fingerprint(self) -> str:
         engine = dataclasses.replace(self.engine, reason="")
-        arguments = [*self._arguments, self._target.precision, self.request.backend]
+        arguments = [
+            *self._arguments,
+            self._target.precision,
+            self.request.backend,
+            f"batching {not self.request.no_batching}",
+        ]
         arrays = [(array.shape, digest(array.tobytes())) for sample in self._users_inputs for array in sample.values()]
         arguments += map(digest, stock_backend.library_files(self._target.plugins).values())
         return digest(repr((VERSION, engine, arguments, self._source, arrays)).encode())
 
     def make(self) -> tuple[Conversion, layout.Files]:
         result, built, tried, runner = self._convert()
+        result = dataclasses.replace(result, batched=self._is_batched(result))
         result, files = stock_backend.completed(result, built.files, self._target.plugins, bool(built.plugin_nodes))
         private = bool(self.request.inputs) and not self.request.keep_inputs
         stored = stored_samples.made_up(self._original, result, runner) if private else tried
@@ -138,18 +147,35 @@ class ConvertBuild(Build[Conversion]):
             self.report(f"Stored: {len(stored)} made-up samples for the check at each load, and nothing of --inputs")
         return result, layout.converted_files(result, files, stored_samples.within_size(stored))
 
+    def _is_batched(self, result: Conversion) -> bool:
+        if self.request.no_batching or result.backend == STOCK_BACKEND:
+            reason: str | None = (
+                "--no-batching was given" if self.request.no_batching else "it runs on the stock backend"
+            )
+        else:
+            reason = batching.obstacle(self._original, self._profile, self._users_inputs)
+        self.report(f"Batching: no, because {reason}" if reason else "Batching: yes, since its rows are independent")
+        return reason is None
+
     def _convert(self) -> tuple[Conversion, BuiltProgram, list[Sample], ProgramRunner | None]:
         """Repair, build and check. The samples are those of the check, and there is a runner if it ran."""
-        request, original, profile, target = self.request, self._original, self._profile, self._target
+        request, original, target = self.request, self._original, self._target
         repaired, repairs = repair_for(original, target)
         try:
+            profile, coupled = fit_coupled(original, self._profile, self._users_inputs)
             tried = _samples(original, profile, self._users_inputs, promised=bool(request.shapes))
         except MemoryError as error:
             raise BadInput(f"the largest shapes do not fit in memory ({error}); lower --shape") from error
+        self._profile = profile
         built = build_program(original, repaired, profile, tried, target, "model")
-        notes = self._notes + repairs + built.notes
+        notes = self._notes + repairs + built.notes + ([coupled] if coupled else [])
         self.report("Changed:" + "".join(f"\n  {note}" for note in notes) if notes else "Changed: nothing")
         self.report("Takes: " + "; ".join(_described(*item) for item in profile.shapes.items()))
+        if profile.pinned:
+            self.report(
+                "Pinned: the model leaves axes open to which --inputs give one length, and it will take no other; "
+                f"add samples of other sizes, or `{' '.join(profile.pinned.values())}`, with sizes that suit you"
+            )
         private = bool(request.inputs) and not request.keep_inputs
         result = Conversion(
             name=self.name,

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from matchserve_builder.convert.dataflow import DataFlow, attributes_of
+from matchserve_builder.convert.rewriting import SAFE_INDICES, metadata_of
 from matchserve_runtime.arrays import Array
 
 # These give each element of their first input at most once.
@@ -30,6 +31,8 @@ UNPROVED, REPEATING = Verdict(False, "its indices may repeat"), Verdict(False, "
 
 def from_structure(flow: DataFlow, node: onnx.NodeProto) -> Verdict:
     indices = node.input[1]
+    if metadata_of(node, SAFE_INDICES):
+        return Verdict(True, "its indices are a permutation")
     if node.op_type == "ScatterND":
         source = flow.made_by(indices, "Transpose")
         if source and flow.made_by(source.input[0], "NonZero"):

@@ -61,9 +61,10 @@ class Original:
             except BadInput as refusal:
                 refusals.append(reason_of(refusal.__cause__ or refusal))
         shapes = ", ".join(f"{name} {limits[which]}" for name, limits in profile.shapes.items())
+        remedy = "add a sample of just those shapes" if samples else "give real inputs with --inputs F.npz"
         raise BadInput(
-            f"the model does not run on random inputs of shapes {shapes} ({refusals[-1]}); "
-            "change --shape, or give real inputs with --inputs F.npz"
+            f"the model does not run on random inputs of shapes {shapes} ({refusals[-1]}); change --shape so that "
+            f"the smallest shapes suit one another, and the usual and the largest too, or {remedy}"
         )
 
 

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -23,6 +23,8 @@ class Profile:
     shapes: dict[str, Range]
     # The ranges of the integer inputs whose values the user gave.
     values: dict[str, Range]
+    # By input, a flag that would free the axes which the model leaves open and the samples give only one length.
+    pinned: dict[str, str] = field(default_factory=dict)
 
 
 def find_profile(
@@ -31,7 +33,8 @@ def find_profile(
     specs = {tensor.name: spec_of(tensor) for tensor in model.graph.input}
     rankless = {tensor.name for tensor in model.graph.input if not tensor.type.tensor_type.HasField("shape")}
     found = {name: range_of([list(sample[name].shape) for sample in samples]) for name in specs if samples}
-    found |= dict(_parse("--shape", text, specs) for text in shapes)
+    stated = dict(_parse("--shape", text, specs) for text in shapes)
+    found |= stated
     for name, limits in found.items():
         if name not in rankless:
             _require_declared(specs[name], limits)
@@ -39,6 +42,10 @@ def find_profile(
         for name, (low, _, high) in found.items():
             if range_of([low, list(sample[name].shape), high])[::2] != [low, high]:
                 raise BadInput(f"the sample's {name} has shape {sample[name].shape}, outside its --shape; widen that")
+    sampled = [spec for spec in specs.values() if samples and spec.name not in stated.keys() | rankless]
+    for spec in sampled:
+        _widen_by_name(found[spec.name], spec, [(specs[name], limits) for name, limits in stated.items()], samples)
+    pinned = {spec.name: flag for spec in sampled if (flag := _freeing_flag(spec, found[spec.name]))}
     _complete(found, specs, rankless)
     for name, (_, _, high) in found.items():
         if math.prod(high) >= MAX_ELEMENTS:
@@ -50,7 +57,7 @@ def find_profile(
         if name not in small or len(limits[0]) != int(np.prod(found[name][0])):
             raise BadInput(f"--values takes an integer scalar or short vector, with a value for each entry: not {name}")
         known[name] = limits
-    return Profile({name: found[name] for name in specs}, known)
+    return Profile({name: found[name] for name in specs}, known, pinned)
 
 
 def has_end(profile: Profile, end: int, samples: Sequence[Tensors]) -> bool:
@@ -99,6 +106,28 @@ def _require_declared(spec: TensorSpec, limits: Range) -> None:
             raise BadInput(f"the model takes {spec.name} as {declared}, which {shape} does not fit; change that shape")
 
 
+def _widen_by_name(
+    limits: Range, spec: TensorSpec, stated: Sequence[tuple[TensorSpec, Range]], samples: Sequence[Tensors]
+) -> None:
+    """An axis takes the range that --shape gave one of the same name, if no sample tells the two apart."""
+    for axis, name in enumerate(spec.shape):
+        for other, its_limits in stated:
+            if isinstance(name, str) and name != "?" and name in other.shape:
+                at = other.shape.index(name)
+                if all(sample[spec.name].shape[axis] == sample[other.name].shape[at] for sample in samples):
+                    limits[:] = [[*a[:axis], b[at], *a[axis + 1 :]] for a, b in zip(limits, its_limits, strict=True)]
+
+
+def _freeing_flag(spec: TensorSpec, limits: Range) -> str | None:
+    low, usual, high = map(list, limits)
+    for axis, name in enumerate(spec.shape):
+        if isinstance(name, str) and low[axis] == high[axis]:
+            least, _, most = _suggestion(spec, axis)
+            low[axis], high[axis] = min(least, usual[axis]), max(most, usual[axis] * (1 if least == most else 2))
+    text = ":".join("x".join(map(str, shape)) for shape in (low, usual, high))
+    return None if [low, usual, high] == limits else f"--shape {shlex.quote(f'{spec.name}:{text}')}"
+
+
 def _complete(found: dict[str, Range], specs: Mapping[str, TensorSpec], rankless: set[str]) -> None:
     """A dimension takes the range of another of the same name."""
     by_name = {
@@ -107,6 +136,11 @@ def _complete(found: dict[str, Range], specs: Mapping[str, TensorSpec], rankless
         for axis, length in enumerate(specs[name].shape)
         if isinstance(length, str) and length != "?"
     }
+    for length in {length for spec in specs.values() for length in spec.shape if isinstance(length, str)}:
+        # The dynamo exporter names a length by its formula.
+        terms = [[int(term)] * 3 if term.isdecimal() else by_name.get(term) for term in length.split(" + ")]
+        if length not in by_name and len(terms) > 1 and all(terms):
+            by_name[length] = np.sum([term for term in terms if term], axis=0).tolist()
     flags = []
     for name, spec in specs.items():
         if name in found:

@@ -69,10 +69,13 @@ class BuiltProgram:
         return graph
 
 
-def repair_for(original: Original, target: Target) -> tuple[onnx.ModelProto, list[str]]:
+def repair_for(
+    original: Original, target: Target, further: Sequence[repairs.Repair] = ()
+) -> tuple[onnx.ModelProto, list[str]]:
     """The model as the engine will get it, and what changed. Fails if the engine cannot run it."""
     wanted = [*repairs.FOR_ANY_ENGINE]
     wanted += repairs.FOR_TENSORRT if target.for_tensorrt else []
+    wanted += further
     wanted += repairs.FOR_FP16 if target.precision == "fp16" else []
     try:
         model, notes = repairs.apply(wanted, original.model)

@@ -12,6 +12,7 @@ import onnx
 from matchserve_builder.convert import distinct, repairs
 from matchserve_builder.convert.dataflow import DataFlow, all_nodes, attributes_of, label, remove_attribute
 from matchserve_builder.convert.repairs import opset
+from matchserve_builder.convert.rewriting import metadata_of
 from matchserve_runtime.errors import BadInput
 
 SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
@@ -76,7 +77,7 @@ def _require_named_reductions(model: onnx.ModelProto) -> None:
 
 
 def _call_of(node: onnx.NodeProto) -> str:
-    return next((entry.value for entry in node.metadata_props if entry.key == CALL), "")
+    return metadata_of(node, CALL)
 
 
 def _is_plain_scatter(node: onnx.NodeProto) -> bool:

@@ -9,6 +9,7 @@ import onnx
 
 from matchserve_builder.convert.dataflow import DataFlow, all_nodes, inputs_of, label, remove_attribute, with_graph
 from matchserve_builder.convert.reading import spec_of
+from matchserve_builder.convert.rewriting import DECLINED, metadata_of
 from matchserve_builder.plans.compiler import BuildRefused, ParsedGraph
 from matchserve_builder.plans.engine_choice import Engine
 from matchserve_plugins.operators import OPERATORS
@@ -42,6 +43,9 @@ def require_supported(model: onnx.ModelProto, engine: Engine) -> None:
         faults = _refused_by_parser(model, engine.name) | faults
     if not faults:
         return
+    for node in all_nodes(model.graph):
+        if node.name in faults and (declined := metadata_of(node, DECLINED)):
+            faults[node.name] = node.op_type, f"{faults[node.name][1]}, and it cannot be rewritten, because {declined}"
 
     nodes = defaultdict(list)
     for name, fault in faults.items():

@@ -1,5 +1,6 @@
 """Triton's config for each model, generated from its manifest or its conversion."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.files import digest
 from matchserve_runtime.model import ROLES
 from matchserve_runtime.settings import MAX_QUEUE_LENGTH
-from matchserve_runtime.store.conversion import Conversion
+from matchserve_runtime.store.conversion import USUAL_REQUEST_PARAMETER, Conversion
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, STOCK_BACKEND, Manifest, TensorSpec
 from matchserve_runtime.store.repository import CONFIG, CONVERTED, FINGERPRINT_PARAMETER, ROLE_PARAMETER, Role, roles_of
 
@@ -91,13 +92,20 @@ def config_text(manifest: Manifest, role: Role) -> str:
 
 def converted_config(conversion: Conversion, warm_up: Tensors | None) -> dict[str, bytes]:
     """The config of a converted model and the files that it names, by their path in the model's folder."""
-    # Nothing says that a model's first axis holds independent items, so requests are not batched.
-    config, files = triton.ModelConfig(name=conversion.name, max_batch_size=0), {}
+    shapes = conversion.program.shapes
+    most_rows = next(iter(shapes.values()))[-1][0] if conversion.batched else 0
+    config, files = triton.ModelConfig(name=conversion.name, max_batch_size=most_rows), {}
     for tensors, specs in (config.input, conversion.program.inputs), (config.output, conversion.program.outputs):
         for spec in specs:
             # A config cannot describe a scalar. The step takes the axis off inputs, and sends outputs without it.
-            tensors.add(**_fields(spec, spec.shape or [1]))
+            tensors.add(**_fields(spec, spec.shape[conversion.batched :] or [1]))
     config.parameters[ROLE_PARAMETER].string_value = CONVERTED
+    usual_request = {
+        "shapes": {name: low[:1] + usual[1:] if most_rows else usual for name, (low, usual, _) in shapes.items()},
+        "values": {name: usual for name, (_, usual, _) in conversion.program.values.items()},
+        "computed_by": conversion.computed_by,
+    }
+    config.parameters[USUAL_REQUEST_PARAMETER].string_value = json.dumps(usual_request)
     if conversion.backend == STOCK_BACKEND:
         files = stock_backend.configure_program(config, conversion, warm_up)
     else:

@@ -9,6 +9,8 @@ from matchserve_runtime.store.program import Program
 
 FORMAT_VERSION = 3
 FILE_NAME = "conversion.json"
+# In the config, for `matchserve bench`: JSON with a usual request's `shapes` and `values`, and `computed_by`.
+USUAL_REQUEST_PARAMETER = "matchserve_usual_request"
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Conversion(StoredModel):
     source: str | None = None
     # Whether `tolerance` was met by every channel of an output, and not just by the whole of it.
     by_channel: bool = False
+    # Whether the rows of the first axis are independent, so that Triton joins requests along it.
+    batched: bool = False
     tf32_override: str | None = TF32_OFF
     # For the stock backend: the plugin library beside the plan, and the outputs that are shape tensors.
     plugin_library: str | None = None

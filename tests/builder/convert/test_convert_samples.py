@@ -91,7 +91,7 @@ def test_an_output_that_never_varies_is_not_called_checked(tmp_path):
     lines = []
     result = convert(graphs.saved(tmp_path / "m.onnx", text), tmp_path, report=lines.append, **CPU)
     assert result.check == {"y": 0}
-    assert "y 0; dead not checked" in lines[-2]
+    assert "y 0; dead not checked" in "".join(lines)
 
 
 @pytest.mark.parametrize(("rows", "lost"), [(25200, slice(4, None)), (25200, slice(17, 18)), (1, slice(4, None))])

@@ -7,14 +7,35 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from matchserve_builder.convert.repairs import constants, half_precision, max_pool, opset, shapes, top_k
+from matchserve_builder.convert.repairs import (
+    attention,
+    batched_scan,
+    constants,
+    deform_conv,
+    early_reductions,
+    half_precision,
+    masked_assignment,
+    max_pool,
+    opset,
+    pool_indices,
+    selections,
+    shapes,
+    top_k,
+)
 
 Repair = Callable[[ir.Model], str | None]
 
 # A model may need these before it runs at all, so the reference has them too.
-FOR_VALIDITY: list[Repair] = [shapes.repair, max_pool.repair]
-FOR_ANY_ENGINE: list[Repair] = [opset.repair, constants.repair]
-FOR_TENSORRT: list[Repair] = [top_k.repair]
+FOR_VALIDITY: list[Repair] = [early_reductions.repair, shapes.repair, max_pool.repair]
+FOR_ANY_ENGINE: list[Repair] = [batched_scan.repair, opset.repair, constants.repair]
+FOR_TENSORRT: list[Repair] = [
+    masked_assignment.repair,
+    selections.repair,
+    attention.repair,
+    deform_conv.repair,
+    pool_indices.repair,
+    top_k.repair,
+]
 FOR_FP16: list[Repair] = [half_precision.repair]
 
 # They log what they decline to do, with tracebacks. The check shows whether it mattered.

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper
 
 from matchserve_builder.convert.dataflow import DataFlow, attributes_of, label, subgraphs
+from matchserve_builder.convert.rewriting import SAFE_INDICES, metadata_of
 
 BY_AXIS = ("Gather", "GatherElements", "ScatterElements")
 BY_TUPLE = ("GatherND", "ScatterND")
@@ -80,7 +81,9 @@ def _zero(name: str) -> onnx.NodeProto:
 
 
 def _are_ranks(node: onnx.NodeProto, flow: DataFlow) -> bool:
-    """Whether the indices came from ranking the same tensor along the same axis."""
+    """Whether the indices came from ranking the same tensor along the same axis, or from a repair that vouches."""
+    if metadata_of(node, SAFE_INDICES):
+        return True
     source = flow.made_by(node.input[1], "TopK")
     if source is None or node.op_type in BY_TUPLE or (source.input[0], source.output[1]) != tuple(node.input[:2]):
         return False
