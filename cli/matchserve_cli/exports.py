@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--keypoint-frame",
-        choices=["pixels", "superglue", "lightglue"],
+        choices=["pixels", "superglue", "lightglue", "per-axis"],
         help="how keypoints are normalised for a matcher that takes no image size",
     )
     group.add_argument(

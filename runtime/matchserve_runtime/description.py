@@ -39,7 +39,8 @@ def _extractor_family(manifest: Manifest) -> str | None:
     if manifest.detector in (None, SUPERPOINT):
         return manifest.detector
     if manifest.detector == WHOLE_IMAGE:
-        return manifest.preset.removeprefix("lightglue-")
+        # Of users' files, only a DISK is lifted into such a graph.
+        return manifest.preset.removeprefix("lightglue-") or "disk"
     return SIFT if str(manifest.detector).startswith(SIFT) else "exported"
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import cv2
 import numpy as np
 
 from matchserve_builder.convert.programs import Target, build_program, repair_for
-from matchserve_builder.exports import extractor_roles, photos
+from matchserve_builder.convert.repairs import selections
+from matchserve_builder.exports import extractor_roles, photos, pipelines
 from matchserve_builder.exports.extractors import StudiedExtractor, study_extractor
 from matchserve_builder.exports.matchers import USUAL_THRESHOLD, StudiedMatcher, UsersMatcher, in_fp32, run_pair
 from matchserve_builder.exports.source import AsExported, Lifted, Source, assign_roles
@@ -48,7 +50,7 @@ def build_exports(repository: Path, *, replace: bool = True, **options: Any) -> 
     build = ExportsBuild(repository, ExportsRequest(**options))
     if not replace and installer.is_taken(repository, build.name):
         return build.existing()
-    if "extractor" in build.files:
+    if "extractor" in build.files and not build.whole_pipeline:
         # A file that is no extractor at all is a likelier slip than a name that is taken, so that is said first.
         extractor_roles.input_role(build.files["extractor"])
     return build.run()
@@ -60,7 +62,8 @@ class ExportsRequest(Request):
 
     Attributes:
         extractor: From an image to keypoints or dense maps. Alone, it gets the ratio test as its matcher.
-        matcher: From two sets of features to matches. Alone, it gives only NAME_features.
+        matcher: From two sets of features to matches. Alone, it gives only NAME_features. Either of the two may
+            instead be a whole pipeline, from two images to their matches.
         tensors: What tensors hold, each as NAME=ROLE, where their names and shapes do not say.
         keypoint_frame: How keypoints are normalised for a matcher that takes no image size.
         pixel_range: The value of white for an extractor that takes floats.
@@ -90,6 +93,12 @@ class ExportsBuild(MatchingBuild):
         self.sources = {role: file.sha256 for role, file in files.items()} | {"matchserve": VERSION}
         self.inputs = self.arguments, self.sources
 
+    @cached_property
+    def whole_pipeline(self) -> Source | None:
+        """The one file that was given, under either option or both, if it goes from images to matches."""
+        *_, last = self.files.values()
+        return last if len({file.sha256 for file in self.files.values()}) == 1 and pipelines.is_pipeline(last) else None
+
     def existing(self) -> Manifest:
         """The stored model of this name, if it is of these files and options, whatever engine it was built for."""
 
@@ -109,8 +118,11 @@ class ExportsBuild(MatchingBuild):
         )
 
     def design(self) -> Design:
-        files, report, extractor = self.files, self.report, None
-        users_matcher = UsersMatcher(files["matcher"], self.request.keypoint_frame) if "matcher" in files else None
+        files, report, extractor, frame = self.files, self.report, None, self.request.keypoint_frame
+        if self.whole_pipeline:
+            halves = pipelines.halves_of(self.whole_pipeline, photos.views()[0], self.request.pixel_range, report)
+            files, frame = {"extractor": halves.extractor, "matcher": halves.matcher}, frame or halves.keypoint_frame
+        users_matcher = UsersMatcher(files["matcher"], frame) if "matcher" in files else None
         if "extractor" in files:
             extractor = study_extractor(files["extractor"], photos.views()[0], self.request.pixel_range, report)
         width = _descriptor_width(extractor, users_matcher, files)
@@ -129,7 +141,7 @@ class ExportsBuild(MatchingBuild):
             extractor.detector if extractor else None,
             width,
             _defaults(extractor, matcher),
-            canvases=networks.CANVASES if isinstance(forms.get("extractor"), Lifted) else [],
+            canvases=list(extractor.form.canvases) if extractor and isinstance(extractor.form, Lifted) else [],
             networks=described,
             contents=contents,
             fused={role: form.fused for role, form in forms.items() if isinstance(form, Lifted) and form.fused},
@@ -154,7 +166,7 @@ def _descriptor_width(
 
 def _real_features(extractor: StudiedExtractor | None, width: int, count: int) -> tuple[list[Array], list[Features]]:
     images = photos.views(keypoints=count)
-    if not extractor or extractor.detector != wiring.EXPORTED_COLOUR_DETECTOR:
+    if not extractor or not extractor.takes_colour:
         images = [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in images]
     if extractor is None:
         return images, photos.stand_in_features(images, width, count)
@@ -210,7 +222,9 @@ def _network(
         return networks.describe(role, graph, content), {role: content}
 
     original = form.source.original
-    repaired, notes = repair_for(original, target)
+    # A list of pairs is a selection, to which TensorRT for RTX can give only a fixed length.
+    padding = [partial(selections.repair, pad_outputs=True)] if "pairs" in form.wiring.roles.values() else []
+    repaired, notes = repair_for(original, target, padding)
     samples = [Sample(inputs, original.run(inputs)) for inputs in form.samples]
     built = build_program(original, repaired, form.profile, samples, target, role)
     report(f"Changed in the {role}:" + ("".join(f"\n  {note}" for note in notes + built.notes) or " nothing"))

@@ -9,11 +9,13 @@ from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.tiles import CELL
 
+MATCHES = "(?<![a-z])match(es)?(?![a-z])"
+
 
 def input_role(source: Source) -> dict[str, str]:
     inputs = source.original.inputs
     for name in (tensor.name for tensor in source.flow.graph.output if tensor.name not in source.user_roles):
-        if re.search("(?<![a-z])match(es)?(?![a-z])", name.lower()):
+        if re.search(MATCHES, name.lower()):
             raise whole_pipeline(source, f"gives {name}")
     if len(inputs) != 1 or not 2 <= len(inputs[0].shape) <= 4:
         source.ask("does not take one image and nothing else")
@@ -24,8 +26,8 @@ def input_role(source: Source) -> dict[str, str]:
 
 def whole_pipeline(source: Source, sign: str) -> BadInput:
     return BadInput(
-        f"{source.path}, given as the extractor, {sign}, so it holds a matcher too, which would be left out; export "
-        "the two apart and give --extractor and --matcher, or serve the file as it is with `matchserve convert`"
+        f"{source.path}, given as the extractor, {sign}, so it holds a matcher too, which would be left out; give "
+        "it alone as --matcher to use both halves, or serve the file as it is with `matchserve convert`"
     )
 
 

@@ -1,6 +1,7 @@
-"""Decides how a user's extractor will run: lifted into our SuperPoint, or as it was exported."""
+"""Decides how a user's extractor will run: lifted into our SuperPoint or DISK, or as it was exported."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +12,17 @@ import onnx
 from matchserve_builder.convert.original import CannotLoad
 from matchserve_builder.convert.profiles import Profile
 from matchserve_builder.exports import extractor_roles
+from matchserve_builder.exports.keypoint_limit import keypoint_limit
+from matchserve_builder.exports.lift_disk import find_disk
 from matchserve_builder.exports.lift_superpoint import FoundSuperPoint, find_superpoint
-from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.exports.source import MOST_AS_EXPORTED, AsExported, Lifted, NotLiftable, Source
 from matchserve_builder.exports.thresholds import applied_threshold
+from matchserve_builder.families.disk import graph as disk
 from matchserve_builder.families.superpoint import graph as superpoint
+from matchserve_builder.plans import networks
 from matchserve_builder.reference import InFp32
 from matchserve_builder.request import Report
-from matchserve_runtime.arrays import Array
+from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.engines.onnx_runtime import reason_of
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.exports.dense import NMS_RADIUS, unit_columns
@@ -25,11 +30,14 @@ from matchserve_runtime.exports.extractor import LARGEST_SIDE, SMALLEST_SIDE, Ex
 from matchserve_runtime.exports.wiring import EXPORTED_COLOUR_DETECTOR, EXPORTED_DETECTOR, Wiring
 from matchserve_runtime.extractors import Extractor
 from matchserve_runtime.features import Features
+from matchserve_runtime.model import WHOLE_IMAGE
 from matchserve_runtime.settings import MAX_KEYPOINTS, Settings
 from matchserve_runtime.tiles import BORDER, CELL
 
 # The second is a corner of the first, so a sound extractor finds the same things in both.
 TRIAL_SIZES = ((768, 576), (640, 448))
+# DISK is slow on a CPU, and our graph takes any size, so one small trial proves the lift.
+DISK_TRIAL_SIZES = ((384, 288),)
 SIDE_MULTIPLES = (1, 8, 16, 32, 64)
 SUPERPOINT_THRESHOLD = 0.005
 REQUIRED = 0.99
@@ -48,6 +56,10 @@ class StudiedExtractor:
     # The threshold that it applies itself, if it runs as exported.
     lowest_threshold: float = 0
 
+    @property
+    def takes_colour(self) -> bool:
+        return self.detector in (EXPORTED_COLOUR_DETECTOR, WHOLE_IMAGE)
+
 
 @dataclass(frozen=True)
 class _Trial:
@@ -60,14 +72,34 @@ class _Trial:
 
 
 def study_extractor(source: Source, photo: Array, pixel_range: int | None, report: Report) -> StudiedExtractor:
-    """Run the extractor on an RGB photo, and lift it if it is a SuperPoint."""
+    """Run the extractor on an RGB photo, and lift it if it is a SuperPoint or a DISK."""
     wiring = Wiring(extractor_roles.input_role(source), pixel_range=pixel_range or extractor_roles.pixel_range(source))
     channels, height, width = image_axes(source.original.inputs[0], wiring)
-    sizes = [(width if isinstance(width, int) else w, height if isinstance(height, int) else h) for w, h in TRIAL_SIZES]
-    whole = cv2.resize(photo if channels == 3 else cv2.cvtColor(photo, cv2.COLOR_RGB2GRAY), sizes[0])
-    trial = _try(source, wiring, [whole[:h, :w] for w, h in dict.fromkeys(sizes)])
-    report(f"Extractor: {trial.wiring.summary}, with pixels from 0 to {wiring.pixel_range}")
+
+    def try_at(wanted: Sequence[tuple[int, int]]) -> tuple[_Trial, Array]:
+        sizes = [(width if isinstance(width, int) else w, height if isinstance(height, int) else h) for w, h in wanted]
+        whole = cv2.resize(photo if channels == 3 else cv2.cvtColor(photo, cv2.COLOR_RGB2GRAY), sizes[0])
+        return _try(source, wiring, [whole[:h, :w] for w, h in dict.fromkeys(sizes)]), whole
+
+    def report_roles(trial: _Trial) -> None:
+        report(f"Extractor: {trial.wiring.summary}, with pixels from 0 to {wiring.pixel_range}")
+
+    not_disk = None
+    if weights := find_disk(source.flow, source.path):
+        trial, _ = try_at(DISK_TRIAL_SIZES)
+        try:
+            studied, proof = _lifted_disk(source, weights, trial)
+        except NotLiftable as reason:
+            not_disk = reason
+        else:
+            report_roles(trial)
+            report(proof)
+            return studied
+    trial, whole = try_at(TRIAL_SIZES)
+    report_roles(trial)
     try:
+        if not_disk:
+            raise not_disk
         return _lifted(source, find_superpoint(source.flow), trial, whole, report)
     except NotLiftable as reason:
         if trial.fault:
@@ -75,7 +107,8 @@ def study_extractor(source: Source, photo: Array, pixel_range: int | None, repor
                 f"{source.path} {trial.fault}, and it cannot be lifted into our graph because {reason}; "
                 "export its dense score and descriptor maps, or export it at one fixed size"
             ) from reason
-        fixed = f"; it takes only {sizes[0][0]}x{sizes[0][1]}, so images are resized" if sizes[0] == sizes[1] else ""
+        is_fixed = isinstance(width, int) and isinstance(height, int)
+        fixed = f"; it takes only {width}x{height}, so images are resized" if is_fixed else ""
         report(f"Extractor: runs as exported, because {reason}{fixed}")
         return _as_exported(source, trial)
 
@@ -148,7 +181,9 @@ def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array,
         raise NotLiftable(f"its border is {found.border} pixels, and ours is at least {BORDER}")
 
     limit = min(found.max_keypoints or BEST.max_keypoints, MAX_KEYPOINTS)
-    threshold = SUPERPOINT_THRESHOLD if found.keypoint_threshold is None else found.keypoint_threshold
+    # An export that takes its best keypoints and has no threshold keeps them however weak they are.
+    usual_threshold = 0 if found.max_keypoints else SUPERPOINT_THRESHOLD
+    threshold = usual_threshold if found.keypoint_threshold is None else found.keypoint_threshold
     if trial.fault:
         report(f"Extractor: {source.path} {trial.fault}. Our graph takes any size")
     if not trial.found:
@@ -159,10 +194,38 @@ def _lifted(source: Source, found: FoundSuperPoint, trial: _Trial, image: Array,
         f"it finds {share:.1%} of the file's keypoints in a photo"
     )
     is_usual = all(getattr(found, name) == getattr(usual, name) for name in ("nms_radius", "align_corners", "border"))
-    form = Lifted(
-        partial(graph, settings=found), (lambda: superpoint.fused_superpoint(found.weights)) if is_usual else None
-    )
+    fused = partial(superpoint.fused_superpoint, found.weights) if is_usual else None
+    form = Lifted(partial(graph, settings=found), fused, networks.CANVASES)
     return StudiedExtractor(form, "superpoint", superpoint.DESCRIPTOR_WIDTH, limit, threshold, ours)
+
+
+def _lifted_disk(source: Source, weights: Tensors, trial: _Trial) -> tuple[StudiedExtractor, str]:
+    """The second result is what to report."""
+    if not trial.found or "descriptor_map" in trial.wiring.roles.values():
+        raise NotLiftable("it has DISK's layers, and gives no keypoints to compare ours with")
+    form = Lifted(
+        lambda dtype, padded: disk.disk_graph(weights, dtype, padded=padded), None, networks.WHOLE_IMAGE_CANVASES
+    )
+    ours = InFp32(WHOLE_IMAGE, disk.DESCRIPTOR_WIDTH, {"extractor": form.graph("float32", False)})
+    photo, theirs = trial.found[0]
+    share, extra = _compare(theirs, ours, photo)
+    if share < REQUIRED or len(extra) > (1 - REQUIRED) * len(theirs):
+        raise NotLiftable(f"DISK with its weights gives {share:.0%} of its keypoints, and {len(extra)} others")
+    stated = keypoint_limit(source.flow)
+    limit, threshold = min(stated or BEST.max_keypoints, MAX_KEYPOINTS), _own_threshold(source, trial)
+    proof = (
+        f"Extractor: DISK, lifted into our graph (threshold {threshold:g}, {limit} keypoints"
+        f"{'' if limit == stated else ' by our default'}); it finds {share:.1%} of the file's keypoints in a photo"
+    )
+    return StudiedExtractor(form, WHOLE_IMAGE, disk.DESCRIPTOR_WIDTH, limit, threshold, ours), proof
+
+
+def _own_threshold(source: Source, trial: _Trial) -> float:
+    names, (image, features) = {role: name for name, role in trial.wiring.roles.items()}, trial.found[0]
+    if "scores" not in names:
+        return 0
+    inputs = _adapter(source, trial.wiring).model_inputs(image)
+    return applied_threshold(source, inputs, names.get("keypoints") or names["keypoints_yx"], features.scores)
 
 
 def _compare(theirs: Features, ours: Extractor, image: Array, *, is_baked: bool = False) -> tuple[float, Features]:
@@ -222,11 +285,9 @@ def _as_exported(source: Source, trial: _Trial) -> StudiedExtractor:
         threshold = 0 if "reliability_map" in wiring.roles.values() else SUPERPOINT_THRESHOLD
         return StudiedExtractor(form, detector, width, BEST.max_keypoints, threshold, adapter)
     # It has chosen its keypoints already.
-    names, lowest = {role: name for name, role in wiring.roles.items()}, 0.0
-    if "scores" in names:
-        points = names.get("keypoints") or names["keypoints_yx"]
-        lowest = applied_threshold(source, form.samples[0], points, features.scores)
-    return StudiedExtractor(form, detector, width, MAX_KEYPOINTS, lowest, adapter, lowest)
+    stated, lowest = keypoint_limit(source.flow) or 0, _own_threshold(source, trial)
+    limit = min(stated, MAX_KEYPOINTS) if stated >= max(len(features), 1) else MOST_AS_EXPORTED
+    return StudiedExtractor(form, detector, width, limit, lowest, adapter, lowest)
 
 
 def _with_side_multiple(source: Source, wiring: Wiring, image: Array) -> Wiring:

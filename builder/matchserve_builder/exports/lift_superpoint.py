@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from matchserve_builder.convert.dataflow import DataFlow, attributes_of
+from matchserve_builder.exports.keypoint_limit import keypoint_limit
 from matchserve_builder.exports.source import NotLiftable
 from matchserve_builder.families.superpoint.graph import NMS_RADII
 from matchserve_builder.families.superpoint.weights import CONVOLUTIONS
@@ -54,7 +55,6 @@ def find_superpoint(flow: DataFlow) -> FoundSuperPoint:
     radius = attributes_of(pool)["kernel_shape"][0] // 2 if pool else NMS_RADIUS
     if radius not in NMS_RADII:
         raise NotLiftable(f"its NMS radius is {radius}, and ours can be {NMS_RADII[0]} to {NMS_RADII[-1]}")
-    limit = flow.scalar_operand(flow.after(cells, "TopK"))
     selection = flow.after(cells, "NonZero")
     comparison = flow.before(selection.input[0], "Greater") if selection else None
     chooser = comparison or flow.after(cells, "TopK")
@@ -67,7 +67,7 @@ def find_superpoint(flow: DataFlow) -> FoundSuperPoint:
         border=_stated_border(flow, selection.output[0]) if selection else BORDER,
         candidates=chooser.input[0] if chooser else None,
         keypoint_threshold=flow.scalar_operand(comparison),
-        max_keypoints=None if limit is None else int(limit),
+        max_keypoints=keypoint_limit(flow),
     )
 
 

@@ -115,7 +115,9 @@ def output_roles(source: Source, outputs: Tensors, counts: Sequence[int]) -> dic
             find(f"matching_scores{side}", "f", (counts[side],), "score|conf")
         return roles
     for length in {array.shape[-2] for array in outputs.values() if array.ndim > 1}:
-        if find("pairs", "i", (length, 2), "match|pair"):
+        # A batched matcher gives the number of the pair of images in front.
+        is_batched = any(array.shape == (length, 3) and not array[:, 0].any() for array in outputs.values())
+        if find("pairs", "i", (length, 3 if is_batched else 2), "match|pair"):
             find("pair_scores", "f", (length,), "score|conf")
             return roles
     for dustbin in 1, 0:

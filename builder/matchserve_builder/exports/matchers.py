@@ -1,5 +1,6 @@
-"""Decides how a user's matcher will run: lifted into our masked SuperGlue, or as it was exported at true counts."""
+"""Decides how a user's matcher will run: lifted into our SuperGlue or LightGlue, or as exported at true counts."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,17 +8,19 @@ import numpy as np
 import onnx
 
 from matchserve_builder.convert.profiles import Profile
-from matchserve_builder.exports import matcher_roles
+from matchserve_builder.exports import interleaved, matcher_roles
+from matchserve_builder.exports.lift_lightglue import find_lightglue, lifted_lightglue
 from matchserve_builder.exports.lift_superglue import FoundSuperGlue, find_superglue
-from matchserve_builder.exports.source import AsExported, Lifted, NotLiftable, Source
+from matchserve_builder.exports.source import MOST_AS_EXPORTED, AsExported, Lifted, NotLiftable, Source
 from matchserve_builder.exports.thresholds import applied_threshold
+from matchserve_builder.families.lightglue.graph import Architecture
 from matchserve_builder.families.superglue.graph import fused_superglue, superglue_graph
 from matchserve_builder.request import Report
 from matchserve_runtime.arrays import Tensors
 from matchserve_runtime.engines.onnx_runtime import Session
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.exports.matcher import ExportedMatcher, fixed_counts
-from matchserve_runtime.exports.wiring import Wiring
+from matchserve_runtime.exports.wiring import PER_AXIS, Wiring
 from matchserve_runtime.features import Features
 from matchserve_runtime.padding import Pair, pad, unpad
 from matchserve_runtime.settings import MAX_KEYPOINTS
@@ -60,7 +63,12 @@ class UsersMatcher:
     """A user's matcher. Opening it reads what the file alone can tell, and `study` runs it."""
 
     def __init__(self, source: Source, keypoint_frame: str | None) -> None:
+        self._is_interleaved = interleaved.is_interleaved(source)
+        source = interleaved.with_sides_apart(source) if self._is_interleaved else source
         self._source, self._inputs = source, source.original.inputs
+        self._lightglue: Tensors | None = None
+        with contextlib.suppress(NotLiftable):
+            self._lightglue = find_lightglue(source.flow)
         self._superglue: FoundSuperGlue | NotLiftable
         try:
             self._superglue = find_superglue(source.flow)
@@ -80,7 +88,8 @@ class UsersMatcher:
         return width if isinstance(width, int) else None
 
     def study(self, features: Sequence[Features], report: Report) -> StudiedMatcher:
-        counts = [fixed or usual for fixed, usual in zip(self.fixed_counts, TRIAL_COUNTS, strict=True)]
+        wanted = [min(TRIAL_COUNTS[0], *map(len, features))] * 2 if self._is_interleaved else TRIAL_COUNTS
+        counts = [fixed or usual for fixed, usual in zip(self.fixed_counts, wanted, strict=True)]
         pair = Pair(features[0][: counts[0]], features[1][: counts[1]], 0)
         with self._source.blaming_roles():
             self._correct_size_order(pair)
@@ -88,32 +97,38 @@ class UsersMatcher:
         counts = [fixed or len(side) for fixed, side in zip(self.fixed_counts, (pair.first, pair.second), strict=True)]
         returned = self._source.original.run(inputs)
         outputs = matcher_roles.output_roles(self._source, returned, counts)
-        wiring = Wiring(self._roles | self._source.with_unused(outputs), self._frame)
+        wiring = Wiring(self._roles | self._source.with_unused(outputs), self._frame, equal_counts=self._is_interleaved)
         theirs = ExportedMatcher(self._source.original.run, self._inputs, wiring)
+        answered = ExportedMatcher(lambda _: returned, self._inputs, wiring)
         with self._source.blaming_roles():
-            matched = run_pair(ExportedMatcher(lambda _: returned, self._inputs, wiring), pair)
+            matched = run_pair(answered, pair)
         report(f"Matcher: {wiring.summary}")
         # A model that picks its matches has applied a threshold of its own.
         threshold = USUAL_THRESHOLD if "log_assignment" in outputs.values() else 0
         try:
+            if self._lightglue:
+                trial = replace(pair, match_threshold=self._applied_threshold(inputs, outputs, matched) or threshold)
+                return self._lifted_lightglue(self._lightglue, answered, trial, report)
             if isinstance(self._superglue, NotLiftable):
                 raise self._superglue
             return self._lifted(self._superglue, theirs, replace(pair, match_threshold=threshold), report)
         except NotLiftable as reason:
             is_fixed = any(self.fixed_counts)
             if not is_fixed:
-                how = "at each request's true counts"
+                equal = ", which must be equal" * self._is_interleaved
+                how = f"at each request's true counts{equal}, up to {MOST_AS_EXPORTED}"
             elif theirs.is_masked:
                 how = f"padded to {counts[0]} and {counts[1]} keypoints behind its masks"
             else:
                 how = f"and takes exactly {counts[0]} and {counts[1]} keypoints, since it has no masks"
             report(f"Matcher: runs as exported, {how}. It is not lifted, because {reason}")
+        wiring = wiring if is_fixed else replace(wiring, most_keypoints=MOST_AS_EXPORTED)
         form = AsExported(self._source, wiring, self._profile(features, inputs), [inputs])
         if lowest := self._applied_threshold(inputs, outputs, matched):
             report(f"Matcher: its own threshold is {lowest:g}, which a request can raise")
         studied = StudiedMatcher(form, lowest or threshold, theirs, lowest_threshold=lowest)
         if not is_fixed:
-            return studied
+            return replace(studied, capacity=MOST_AS_EXPORTED)
         # With masks, the check must leave room for padding.
         checked = [count * 3 // 4 if theirs.is_masked else count for count in counts]
         return replace(studied, capacity=min(counts), takes_fewer=theirs.is_masked, fixed_counts=checked)
@@ -133,7 +148,7 @@ class UsersMatcher:
 
     def _profile(self, features: Sequence[Features], usual: Tensors) -> Profile:
         ends = []
-        for count, side in (1, 1), (MAX_KEYPOINTS, LARGEST_IMAGE_SIDE):
+        for count, side in (1, 1), (MOST_AS_EXPORTED, LARGEST_IMAGE_SIDE):
             sides = [
                 replace(one[np.arange(fixed or count) % len(one)], image_size=(side, side))
                 for one, fixed in zip(features, self.fixed_counts, strict=True)
@@ -149,9 +164,12 @@ class UsersMatcher:
             return stated or "pixels"
         if isinstance(self._superglue, FoundSuperGlue):
             return "pixels" if self._centring(0) else "superglue"
+        if self._lightglue:
+            return "lightglue"
         raise BadInput(
             f"{self._source.path} takes keypoints and no image size, so it may want them normalised; add "
-            "`--keypoint-frame pixels`, `superglue` (centred, over 0.7 of the long side) or `lightglue` (over half)"
+            "`--keypoint-frame pixels`, `superglue` (centred, over 0.7 of the long side) or `lightglue` (over half), "
+            f"or `{PER_AXIS}` (each axis from -1 to 1)"
         )
 
     def _centring(self, side: int) -> onnx.NodeProto | None:
@@ -191,18 +209,34 @@ class UsersMatcher:
             replace(side, image_size=(w, h)) for side, (w, h) in zip((pair.first, pair.second), sizes, strict=True)
         ]
         pair = Pair(sides[0], sides[1], threshold)
-        expected, actual = run_pair(theirs, pair), run_pair(ours, pair)
-        close = abs(expected["matching_scores0"] - actual["matching_scores0"]) <= SCORE_TOLERANCE
-        matched = (expected["matches0"] >= 0) | (actual["matches0"] >= 0)
-        has_scores = len(np.unique(expected["matching_scores0"])) > 2
-        agreed = np.count_nonzero(matched & (expected["matches0"] == actual["matches0"]) & (close | (not has_scores)))
-        if agreed <= ONE_TIE or matched.sum() - agreed > max(ONE_TIE, (1 - REQUIRED) * matched.sum()):
-            raise NotLiftable(f"SuperGlue with its weights gives only {agreed} of its {matched.sum()} matches")
-
+        agreed = _proof("SuperGlue", theirs, ours, pair)
         if baked:
             report(f"Matcher: {self._source.path} has an image size baked in. Our graph takes each image's own")
         report(
             f"Matcher: SuperGlue, lifted into our masked graph ({found.layers} layers, {found.iterations} Sinkhorn "
-            f"iterations, threshold {threshold:g}); the two agree on {agreed} of {matched.sum()} matches"
+            f"iterations, threshold {threshold:g}); {agreed}"
         )
         return StudiedMatcher(form, threshold, ours)
+
+    def _lifted_lightglue(
+        self, weights: Tensors, theirs: ExportedMatcher, pair: Pair, report: Report
+    ) -> StudiedMatcher:
+        form = lifted_lightglue(weights, self._frame)
+        agreed = _proof("LightGlue", theirs, ours := in_fp32(form), pair)
+        report(
+            f"Matcher: LightGlue, lifted into our masked graph ({Architecture.of(weights).layers} layers, keypoint "
+            f"frame {self._frame}, threshold {pair.match_threshold:g}); {agreed}"
+        )
+        return StudiedMatcher(form, pair.match_threshold, ours)
+
+
+def _proof(family: str, theirs: ExportedMatcher, ours: Session, pair: Pair) -> str:
+    """How well our graph agrees with the file, if that is well enough to take its place."""
+    expected, actual = run_pair(theirs, pair), run_pair(ours, pair)
+    close = abs(expected["matching_scores0"] - actual["matching_scores0"]) <= SCORE_TOLERANCE
+    matched = (expected["matches0"] >= 0) | (actual["matches0"] >= 0)
+    has_scores = len(np.unique(expected["matching_scores0"])) > 2
+    agreed = np.count_nonzero(matched & (expected["matches0"] == actual["matches0"]) & (close | (not has_scores)))
+    if agreed <= ONE_TIE or matched.sum() - agreed > max(ONE_TIE, (1 - REQUIRED) * matched.sum()):
+        raise NotLiftable(f"{family} with its weights gives only {agreed} of its {matched.sum()} matches")
+    return f"the two agree on {agreed} of {matched.sum()} matches"

@@ -19,33 +19,48 @@ from matchserve_runtime.errors import BadInput
 from matchserve_runtime.exports.wiring import Wiring
 from matchserve_runtime.files import digest
 
+# A matcher that runs as exported is tried on the CPU at its largest count, and twice this many would take minutes.
+MOST_AS_EXPORTED = 4096
+
 
 class Source:
-    def __init__(self, path: Path, role: str, allowed_roles: Collection[str]) -> None:
+    def __init__(
+        self, path: Path, role: str, allowed_roles: Collection[str], model: onnx.ModelProto | None = None
+    ) -> None:
+        """By default the `model` is the whole file."""
         self.path, self.role, self._allowed_roles = path, role, allowed_roles
-        self._model, _ = read_onnx(path)
-        self.sha256 = digest(self._model.SerializeToString())
-        self.tensors = [tensor.name for tensor in (*self._model.graph.input, *self._model.graph.output)]
+        self.model = model or read_onnx(path)[0]
+        self.tensors = [tensor.name for tensor in (*self.model.graph.input, *self.model.graph.output)]
         # The roles that the user gave with --tensor, by tensor.
         self.user_roles: dict[str, str] = {}
 
+    def part(self, role: str, model: onnx.ModelProto, roles: dict[str, str]) -> "Source":
+        """A graph that was made from this file, and the roles that its tensors are known to have."""
+        part = Source(self.path, role, self._allowed_roles, model)
+        part.user_roles = {name: one for name, one in self.user_roles.items() if name in part.tensors} | roles
+        return part
+
+    @cached_property
+    def sha256(self) -> str:
+        return digest(self.model.SerializeToString())
+
     @cached_property
     def original(self) -> Original:
-        return Original(self._model)
+        return Original(self.model)
 
     @cached_property
     def flow(self) -> DataFlow:
         return DataFlow(self.original.model.graph)
 
     def accept(self, name: str, role: str) -> bool:
-        is_input = any(tensor.name == name for tensor in self._model.graph.input)
+        is_input = any(tensor.name == name for tensor in self.model.graph.input)
         if name in self.tensors and role in self._allowed_roles and not (is_input and role == "unused"):
             self.user_roles[name] = role
         return self.user_roles.get(name) == role
 
     def with_unused(self, roles: dict[str, str]) -> dict[str, str]:
         """Mark the outputs that have no role as unused, so that the report names every one."""
-        return roles | {tensor.name: "unused" for tensor in self._model.graph.output if tensor.name not in roles}
+        return roles | {tensor.name: "unused" for tensor in self.model.graph.output if tensor.name not in roles}
 
     @contextlib.contextmanager
     def blaming_roles(self) -> Iterator[None]:
@@ -78,6 +93,8 @@ class Lifted:
     graph: Callable[[str, bool], onnx.ModelProto]
     # None where the fused kernels do not have these settings.
     fused: Callable[[], Fused] | None = None
+    # The shapes that an extractor's images are padded to.
+    canvases: Sequence[list[int]] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.errors import BadInput
-from matchserve_runtime.exports.wiring import KEYPOINT_FRAMES, Wiring
+from matchserve_runtime.exports.wiring import KEYPOINT_FRAMES, PER_AXIS, Wiring
 from matchserve_runtime.padding import stack, unstack
 from matchserve_runtime.store.manifest import TensorSpec
 
@@ -37,6 +37,16 @@ class ExportedMatcher:
 
     def model_inputs(self, pair: Tensors) -> Tensors:
         """The inputs of the user's model for one padded pair, which has no batch axis."""
+        fewest, most = sorted(pair["counts"])
+        if most > (limit := self._wiring.most_keypoints or most):
+            raise BadInput(
+                f"an image has {most} keypoints, and a matcher that runs as exported takes {limit}; keep the best"
+            )
+        if self._wiring.equal_counts and fewest != most and not any(self._fixed):
+            raise BadInput(
+                f"the images have {fewest} and {most} keypoints, and this matcher takes both in one tensor. It has no "
+                f"masks, so dummy keypoints would change its matches; keep the best {fewest} of each"
+            )
         for side, (count, fixed) in enumerate(zip(pair["counts"], self._fixed, strict=True)):
             if fixed is not None and self.is_masked and count > fixed:
                 raise BadInput(f"image {side} has {count} keypoints, and this matcher holds {fixed}; keep the best")
@@ -90,10 +100,15 @@ class ExportedMatcher:
     def _per_keypoint(self, kind: str, side: int, pair: Tensors) -> Array:
         if kind.startswith("descriptor"):
             return np.asarray(pair["descriptors"][side].T)
-        scale, size = KEYPOINT_FRAMES[self._wiring.keypoint_frame], pair["image_sizes"][side]
-        if kind == "keypoints" and scale is not None:
-            return np.asarray((pair["keypoints"][side] - size / 2) / (size.max() * scale))
+        if kind == "keypoints":
+            return in_frame(pair["keypoints"][side], pair["image_sizes"][side], self._wiring.keypoint_frame)
         return np.asarray(pair[kind][side])
+
+
+def in_frame(keypoints: Array, size: Array, frame: str) -> Array:
+    if (scale := KEYPOINT_FRAMES[frame]) is None:
+        return keypoints
+    return np.asarray((keypoints - size / 2) / ((size if frame == PER_AXIS else size.max()) * scale))
 
 
 def _with_count(mask_shape: Sequence[int | str]) -> list[int]:
@@ -113,8 +128,10 @@ def _side0(outputs: Tensors, sizes: Sequence[int]) -> tuple[Array, Array]:
         return partners, outputs.get("matching_scores0", partners >= 0).ravel()
     partners, confidence = np.full(sizes[0], -1), np.zeros(sizes[0], np.float32)
     if "pairs" in outputs:
-        first, second = outputs["pairs"].reshape(-1, 2).astype(np.int64).T
-        partners[first], confidence[first] = second, outputs.get("pair_scores", np.ones(len(first))).ravel()
+        *_, first, second = outputs["pairs"].reshape(-1, outputs["pairs"].shape[-1]).astype(np.int64).T
+        # A list of fixed length is padded with -1.
+        scores, real = outputs.get("pair_scores", np.ones(len(first))).ravel(), first >= 0
+        partners[first[real]], confidence[first[real]] = second[real], scores[real]
         return partners, confidence
     scores = outputs["log_assignment"].reshape(outputs["log_assignment"].shape[-2:])[: sizes[0], : sizes[1]]
     best = scores.argmax(axis=1)

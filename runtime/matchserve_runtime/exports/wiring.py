@@ -23,7 +23,9 @@ MATCHER_OUTPUTS = (
     "matches0", "matching_scores0", "matching_scores1", "pairs", "pair_scores", "log_assignment", "unused",
 )  # fmt: skip
 # What keypoints are divided by once they are centred, as a share of the image's long side.
-KEYPOINT_FRAMES = {"pixels": None, "superglue": 0.7, "lightglue": 0.5}
+# In the last frame it is a share of each axis's own side.
+PER_AXIS = "per-axis"
+KEYPOINT_FRAMES = {"pixels": None, "superglue": 0.7, "lightglue": 0.5, PER_AXIS: 0.5}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Wiring:
     side_multiple: int = 1
     # The value of white, where that image is of floats.
     pixel_range: int = 1
+    # Whether a matcher takes both images in one tensor, and the most keypoints that one of any count was built for.
+    equal_counts: bool = False
+    most_keypoints: int | None = None
 
     @property
     def summary(self) -> str:

@@ -295,9 +295,8 @@ def test_a_map_of_unknown_meaning_is_asked_about(tmp_path, xfeat):
         build_exports(tmp_path, extractor=file, engine="onnxruntime")
 
 
-@pytest.mark.parametrize("outputs", [["keypoints", "matches", "mscores"], ["a", "b", "c"]])
-def test_a_whole_pipeline_is_not_taken_for_its_extractor(tmp_path, outputs):
-    """Laid out as LightGlue-ONNX's: the two images are interleaved in one batch."""
+def test_a_whole_pipeline_is_not_taken_for_its_extractor(tmp_path):
+    """Its outputs' names do not say what it is."""
 
     def call(net, images):
         cells, descriptors = exports.superpoint_maps(net, images)
@@ -308,7 +307,9 @@ def test_a_whole_pipeline_is_not_taken_for_its_extractor(tmp_path, outputs):
         return torch.stack([best, best], 2), *by_rows(rows[:, 0], rows[:, 1])
 
     model, images = authors.module("superpoint").SuperPoint({"device": "cpu"}), {"images": torch.rand(2, 1, 32, 32)}
-    file = exports.export(tmp_path / "p.onnx", model, call, images, outputs, 17, {"images": {0: "n", 2: "h", 3: "w"}})
+    file = exports.export(
+        tmp_path / "p.onnx", model, call, images, list("abc"), 17, {"images": {0: "n", 2: "h", 3: "w"}}
+    )
     with pytest.raises(BadInput, match=r"holds a matcher too, which would be left out; .*`matchserve convert`"):
         build_exports(tmp_path / "models", extractor=file, engine="onnxruntime")
     assert not (tmp_path / "models").exists()
