@@ -3,7 +3,10 @@
 import csv
 import json
 import shutil
+import signal
 import sqlite3
+import subprocess
+import time
 from contextlib import closing
 
 import cv2
@@ -11,6 +14,7 @@ import h5py
 import numpy as np
 from PIL import ExifTags, Image
 
+from support.counting import requests_to
 from support.in_process import matchserve_here
 
 FORMATS = ["npz", "hloc", "colmap"]
@@ -89,3 +93,13 @@ def save_aerial(path, ground, centre, heading=0, size=(200, 160), gps=True):
     exif = gps_exif(-centre[1], centre[0]) if gps else b""
     Image.fromarray(cv2.warpAffine(ground, to_photo, size)).save(path, quality=95, exif=exif)
     return cv2.invertAffineTransform(to_photo)
+
+
+def kill_after(command, url, model, requests):
+    """With SIGKILL, once the server's model has had so many more requests."""
+    target = requests_to(url, model) + requests
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while requests_to(url, model) < target and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL

@@ -34,6 +34,8 @@ def match_photo_set(request: PairsRequest, connect: Connect, progress: Progress)
     source, every, form = request.source, request.every or 1, _format(request)
     if isinstance(request.plot, Path):
         plot_format(request.plot)
+    if request.plot and not form.can_verify:
+        raise InputError("--plot draws the verified pairs, which needs OpenCV; run `pip install '.[opencv]'`")
     features_file = form.features_file(request)
     imported = read_features(features_file) if features_file else {}
 

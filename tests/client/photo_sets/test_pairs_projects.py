@@ -18,8 +18,18 @@ from matchserve.interop import colmap, hloc
 from matchserve.interop.colmap_geometry import MODELS
 from matchserve.photo_sets.inputs.intrinsics import by_photo, read_intrinsics
 from support import scene
-from support.running import ROOT
-from support.sets import backed_up, copy_photos, files_in, gps_exif, index_of, rows_of, run_pairs, summary_of
+from support.running import COMMAND, ROOT
+from support.sets import (
+    backed_up,
+    copy_photos,
+    files_in,
+    gps_exif,
+    index_of,
+    kill_after,
+    rows_of,
+    run_pairs,
+    summary_of,
+)
 
 OLD, NEW = ["view0.png", "view2.png", "view3.png", "view5.png"], ["view1.png", "view4.png"]
 TABLES = "sqlite_master", "cameras", "images", "keypoints", "descriptors", "matches", "two_view_geometries"
@@ -70,6 +80,23 @@ def test_photos_are_added_to_colmaps_database_after_a_backup(url, room, project)
         database.clear_two_view_geometries()
     pycolmap.match_exhaustive(out / "database.db")
     assert len(colmap.read_matches(out / "database.db", NEW[0], OLD[0], verified=True)) > 100
+
+
+def test_adding_to_colmaps_database_is_killed_and_resumed(url, room, project, tmp_path):
+    photos, out = project
+    copy_photos(room[0], photos, NEW)
+    unbroken, original = shutil.copytree(out, tmp_path / "unbroken"), (out / "database.db").read_bytes()
+    (tmp_path / "cameras.txt").write_text("* PINHOLE 480 360 520 520 240 180")
+    options = "--exhaustive", "--format=colmap", "--intrinsics", tmp_path / "cameras.txt", "--plot", "--in-flight=1"
+    command = [*COMMAND, "pairs", photos, f"--url={url}", "--model=sift", "--out", out, *options]
+    kill_after([*command, "--features", out / "database.db"], url, "sift_matcher", 8)
+    for folder in out, unbroken:
+        run_pairs(url, photos, folder, *options, "--features", folder / "database.db")
+    for table in TABLES:
+        assert rows_of(out / "database.db", table) == rows_of(unbroken / "database.db", table)
+    assert (len(rows_of(out / "database.db", "matches")), len(rows_of(out / "database.db", "cameras"))) == (15, 1)
+    assert ("database.db", original) in backed_up(out)
+    assert (out / "match_graph.png").read_bytes() == (unbroken / "match_graph.png").read_bytes()
 
 
 def test_the_example_localises_queries_where_they_were_taken(url, room, project, tmp_path):

@@ -1,10 +1,7 @@
 """`matchserve pairs --rotation auto`, with a learned model on a survey whose strips were flown both ways."""
 
 import json
-import signal
 import sqlite3
-import subprocess
-import time
 from contextlib import closing
 from functools import partial
 from itertools import product
@@ -20,10 +17,9 @@ from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.solving import choose_turns
 from support import scene
-from support.counting import requests_to
 from support.in_process import matchserve_here
 from support.running import COMMAND
-from support.sets import files_in, index_of, run_pairs, save_aerial, summary_of
+from support.sets import files_in, index_of, kill_after, run_pairs, save_aerial, summary_of
 
 MODEL, SIZE = "xfeat", (288, 224)
 OPTIONS = f"--model={MODEL}", "--max-keypoints=400"
@@ -133,12 +129,7 @@ def test_killed_in_each_stage_and_resumed(url, fly, out, tmp_path):
         run_pairs(url, tmp_path / "photos", tmp_path / "unbroken", *OPTIONS, *ways, *more)
         command = [*COMMAND, "pairs", tmp_path / "photos", f"--url={url}", "--out", out, *OPTIONS, *ways, *more]
         for model, requests in own_stops:
-            target = requests_to(url, model) + requests
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-                while requests_to(url, model) < target and process.poll() is None:
-                    time.sleep(0.01)
-                process.kill()
-            assert process.returncode == -signal.SIGKILL
+            kill_after(command, url, model, requests)
         run_pairs(url, tmp_path / "photos", out, *OPTIONS, *ways, *more)
         assert files_in(out) == files_in(tmp_path / "unbroken")
 
