@@ -208,7 +208,7 @@ def open_database(path: Path, *, writing: bool = False) -> Iterator[Database]:
     except sqlite3.DatabaseError as error:
         if "locked" in str(error):
             raise InputError(f"another program is using {path}; close it, then run this again") from error
-        if "disk I/O" in str(error):
+        if "disk I/O" in str(error) or "disk is full" in str(error):
             raise MatchserveError(f"cannot use {path} ({error}); check the disk, then run this again") from error
         raise UnusableDatabase(
             f"cannot use {path} ({error}); give a whole COLMAP database that can be written"

@@ -185,7 +185,7 @@ exit $status
 """
 
 
-@pytest.mark.parametrize(("form", "room"), [("npz", 12_000), ("hloc", 50_000), ("colmap", 200_000)])
+@pytest.mark.parametrize(("form", "room"), [("npz", 12_000), ("hloc", 50_000), ("colmap", 12_000)])
 def test_a_full_disk_is_named_and_loses_nothing(pairs, url, folder, out, tmp_path, form, room):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("this system does not let a test mount a small disk of its own")

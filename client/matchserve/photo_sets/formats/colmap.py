@@ -32,7 +32,8 @@ from matchserve.results import Indices
 
 DATABASE = "database.db"
 # With fewer of its keypoints at the places of those in the database, a photo shows something else.
-LEAST_SHARE_IN_PLACE = 0.4
+# Another ranking of the same detector keeps a third or more, and the next photo of a set has under 2% by chance.
+LEAST_SHARE_IN_PLACE = 0.25
 # COLMAP spends ten times as long on matches that are all wrong as on good ones, and then accepts some by chance.
 # So it is spared the pairs where a quick search, as long as its own, finds no more agreement than chance gives.
 SCREENING_ITERATIONS, SCREENING_PIXELS, CHANCE_INLIERS = 10_000, 4.0, 12
