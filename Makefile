@@ -95,7 +95,7 @@ $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/pip
 	@touch $@
 
 %/tools/installed:
-	micromamba create --quiet --yes --prefix "$(@D)" --channel conda-forge docker-compose kustomize prometheus
+	micromamba create --quiet --yes --prefix "$(@D)" --channel conda-forge docker-compose grpcurl kustomize prometheus
 	@touch "$@"
 
 $(VENV)/bin/pip:

@@ -82,7 +82,7 @@ def stage_totals(part: Part, port: int) -> Counter[tuple[str, str]]:
         lines = [line for line in page.read().decode().splitlines() if Role.DIRECT.model_name(part.model) in line]
     totals: Counter[tuple[str, str]] = Counter()
     for line in lines:
-        if found := re.search(r'(stage|decoder)="(\w+)"', line):
+        if found := re.search(r'_total{.*(stage|decoder)="(\w+)"', line):
             totals[found[1], found[2]] += float(line.split()[-1])
         elif found := re.match(r"nv_inference_(request|queue|compute_\w+)_duration_us", line):
             totals["stage", f"Triton's {found[1]}"] = float(line.split()[-1]) / 1e6

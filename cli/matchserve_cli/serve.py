@@ -5,7 +5,7 @@ import contextlib
 from functools import partial
 
 from matchserve_builder.default_model import build_default_model
-from matchserve_cli.common import add_repository_option, say, user_path
+from matchserve_cli.common import add_repository_option, user_path
 from matchserve_runtime.errors import BadInput
 
 
@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="for perf_analyzer: let every caller read and write this account's files in /dev/shm",
     )
-    parser.add_argument("--verbose", action="store_true", help="show Triton's whole log, not only its errors")
+    parser.add_argument("--verbose", action="store_true", help="show Triton's whole log, not only warnings and errors")
+    parser.add_argument("--log-format", choices=("text", "json"), default="text", help="default: text")
     parser.add_argument("--print-command", action="store_true", help="print the plain tritonserver command, and exit")
     parser.add_argument("triton_options", nargs="*", metavar="-- OPTION", help="options to pass on to tritonserver")
     tls = parser.add_argument_group("TLS for gRPC, which keeps HTTP on loopback")
@@ -45,7 +46,7 @@ def _port(text: str) -> int:
 def run(options: argparse.Namespace) -> None:
     from matchserve_runtime.store.stored import read_description, stored_folders
     from matchserve_server.launch.endpoints import Endpoints, ServerTls
-    from matchserve_server.launch.log import is_alarming
+    from matchserve_server.launch.log import ServerLog
     from matchserve_server.launch.reloading import reloading_server
     from matchserve_server.launch.search_paths import for_a_shell
     from matchserve_server.launch.server import running_server
@@ -66,22 +67,17 @@ def run(options: argparse.Namespace) -> None:
         print(for_a_shell(tritonserver.command(repository, [*ours, *given]), tritonserver.environment))
         return
 
+    log = ServerLog(options.log_format, verbose=options.verbose, triton_options=given)
     if not stored_folders(repository) and not any(repository.glob("*/config.pbtxt")):
-        build_default_model(repository, say)
+        build_default_model(repository, log.say)
     models = [f"{name} ({read_description(folder).computed_by})" for name, folder in stored_folders(repository).items()]
-    say(f"Loading and warming up the models in {repository}")
-    ready = False
-
-    def show(line: str) -> None:
-        # Before the server is ready, a failure is reported once, by the error that ends the command.
-        if options.verbose or (ready and is_alarming(line)):
-            say(line)
-
-    start = partial(reloading_server, report=say) if options.reload else running_server
+    log.say(f"Loading and warming up the models in {repository}")
+    start = partial(reloading_server, report=log.say) if options.reload else running_server
     with (
         contextlib.suppress(KeyboardInterrupt),
-        start(repository, endpoints, extra_options=given, on_log=show, shared_memory=options.shared_memory) as server,
+        start(
+            repository, endpoints, extra_options=given, on_log=log.show, shared_memory=options.shared_memory
+        ) as server,
     ):
-        ready = True
-        print(f"Ready at {server.url} (gRPC{' with TLS' if endpoints.tls else ''}): {', '.join(models)}", flush=True)
+        log.ready(f"Ready at {server.url} (gRPC{' with TLS' if endpoints.tls else ''}): {', '.join(models)}")
         server.wait()

@@ -23,12 +23,15 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def free_bytes(root: Path = Path("/")) -> int:
-    """psutil alone would give the host's, even where a container or `ulimit` allows far less."""
+def free_bytes(root: Path = Path("/"), process: psutil.Process | None = None) -> int:
+    """psutil alone would give the host's, even where a container or `ulimit` allows far less.
+
+    `process` is another of the same container, whose `ulimit` counts in place of this one's.
+    """
     free = [int(psutil.virtual_memory().available)]
     if sys.platform != "linux":
         return free[0]
-    used = (process := psutil.Process()).memory_info()
+    used = (process := process or psutil.Process()).memory_info()
     for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
         if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
             free.append(limit - taken)

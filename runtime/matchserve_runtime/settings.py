@@ -17,6 +17,8 @@ MAX_IMAGE_BYTES = 320_000_000
 MAX_PARAMETER_LENGTH = 100
 # Requests that may wait for each Triton model. The next is told at once that the server is busy.
 MAX_QUEUE_LENGTH = 256
+# For a network on a CPU, this is already a wait of half a minute or more.
+CPU_QUEUE_LENGTH = 32
 
 EXTRACTION = ("max_keypoints", "keypoint_threshold", "resize", "resize_filter")
 MATCHING = ("match_threshold",)

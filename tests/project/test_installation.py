@@ -94,6 +94,9 @@ def test_match_works_from_a_wheel_and_from_a_git_url(wheel, clone, photos, tmp_p
     result = run(command, "match", *photos, "--model", "xfeat", "--resize", 400, "--json", cwd=tmp_path)
     assert json.loads(result)["num_matches"] > 200
 
+    usage = subprocess.run([environment / "bin/tritonserver", "--help"], capture_output=True, text=True)
+    assert "--model-repository" in usage.stderr + usage.stdout
+
     # An upgrade of NumPy is refused with the launcher and without it.
     plain = ["timeout", "60", *shlex.split(run(command, "serve", "--print-command", *port_options(), cwd=tmp_path))]
     pip(environment, "install", "--no-compile", "numpy>=2")

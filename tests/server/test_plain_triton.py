@@ -1,9 +1,11 @@
 """The repository works with nothing of ours outside it: a bare tritonserver, and plain `tritonclient`."""
 
 import json
+import os
 import pickle
-import shlex
+import re
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -14,17 +16,28 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from matchserve import Client, Features, MatchserveError
 from matchserve_server.launch.endpoints import free_port
-from support.running import all_at_once, committed_repository, matchserve, port_options
+from support.running import ROOT, all_at_once, committed_repository, port_options
+
+
+def stand_in(folder):
+    """A folder with the `tritonserver` script that pip writes."""
+    module, function = re.search(r'tritonserver = "(.+):(.+)"', (ROOT / "pyproject.toml").read_text("utf-8")).groups()
+    folder.mkdir()
+    (folder / "tritonserver").write_text(f"#!{sys.executable}\nfrom {module} import {function}\n{function}()\n")
+    (folder / "tritonserver").chmod(0o755)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def addresses(tmp_path_factory):
-    """The committed repository, under the printed command."""
+    """The committed repository, under NVIDIA's own command line."""
     repository = committed_repository(tmp_path_factory.mktemp("clone"))
     ports = port_options()
-    printed = matchserve("serve", "--repository", repository, "--print-command", *ports).stdout
+    loopback = [f"--{service}-address=127.0.0.1" for service in ("grpc", "http", "metrics")]
+    command = ["tritonserver", "--model-repository", "model_repository", *ports, *loopback]
+    environment = os.environ | {"PATH": f"{stand_in(repository.parent / 'bin')}{os.pathsep}{os.environ['PATH']}"}
     grpc, http, _ = (f"127.0.0.1:{option.partition('=')[2]}" for option in ports)
-    with subprocess.Popen(shlex.split(printed)) as server, Client(grpc) as client:
+    with subprocess.Popen(command, cwd=repository.parent, env=environment) as server, Client(grpc) as client:
         try:
             for _ in range(600):
                 try:
@@ -120,3 +133,12 @@ def test_the_clients_errors_have_codes_and_survive_pickling(addresses, photos, t
 def test_the_client_finds_the_only_model(addresses, photos):
     with Client(addresses[tritonclient.grpc]) as client:
         assert client.match(*photos).model == client.extract(photos[0]).model == "sift"
+
+
+def test_the_tritonserver_command_gives_way_to_a_real_installation(tmp_path):
+    ours = stand_in(tmp_path / "ours")
+    (tmp_path / "tritonserver").write_text('#!/bin/sh\necho "real $*"\n')
+    (tmp_path / "tritonserver").chmod(0o755)
+    # The second stands for another environment that has matchserve.
+    path = os.pathsep.join(map(str, [ours, stand_in(tmp_path / "other"), tmp_path]))
+    assert subprocess.check_output(["tritonserver", "--id", "a"], env={"PATH": path}, timeout=60) == b"real --id a\n"

@@ -14,13 +14,25 @@ def requests_to(url, model):
     return statistics.inference_count
 
 
-def metrics_of(port, model):
-    """Our counters for one Triton model, by their stage or decoder, once the server has published them."""
+def scrape(port):
+    """Each series' name, labels and value, once the server has published them."""
     time.sleep(1.2)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
-        lines = [line for line in page.read().decode().splitlines() if f'model="{model}"' in line]
-    totals = Counter()
-    for line in lines:
-        if label := re.search(r'(?:stage|decoder)="(\w+)"', line):
-            totals[label[1]] += float(line.split()[-1])
-    return totals
+        series = re.findall(r"^(\w+){(.*)} (\S+)$", page.read().decode(), re.MULTILINE)
+    return [(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for name, labels, value in series]
+
+
+def totals(series, name, by, **wanted):
+    """As Prometheus's `sum by`."""
+    sums = Counter()
+    for found, labels, value in series:
+        if found == name and wanted.items() <= labels.items():
+            sums[labels[by]] += value
+    return sums
+
+
+def metrics_of(port, model):
+    """Our counters for one Triton model, by their stage or decoder."""
+    series = scrape(port)
+    stages = totals(series, "matchserve_stage_seconds_total", "stage", model=model)
+    return stages + totals(series, "matchserve_photos_total", "decoder", model=model)

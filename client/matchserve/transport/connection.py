@@ -28,6 +28,8 @@ CLIENT_MARK = "matchserve:"
 DESCRIBE_MARK = ":describe"
 # A server that has vanished is noticed this long after its last sign of life: the wait for a ping, then for its answer.
 KEEPALIVE_MILLISECONDS = 20_000, 10_000
+# A request may wait in a queue for this share of its time. Started later, it might be answered after its caller left.
+QUEUE_SHARE = 0.75
 
 
 class TensorType(NamedTuple):
@@ -77,7 +79,7 @@ class Connection:
             self._channel.close()
 
     def infer(self, model: str, inputs: Tensors, parameters: Parameters, deadline: Deadline) -> Tensors:
-        request = wire.encode(model, inputs, parameters, self._request_id)
+        request = wire.encode(model, inputs, parameters, self._request_id, QUEUE_SHARE * deadline.remaining)
         return wire.decode(self._call(self._infer, request, deadline, model))
 
     def infer_described(self, model: str, inputs: Tensors, deadline: Deadline) -> Tensors:

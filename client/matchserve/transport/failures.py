@@ -24,11 +24,12 @@ CAUSES_BY_WORDS = {
     # A model that takes other inputs is not the one that was meant. It may be a part of a built model.
     Cause.UNKNOWN_MODEL: r"Request for unknown model|expected \d+ inputs but got|unexpected inference input"
     "|.* data-type is",
-    Cause.BUSY: ".*Exceeds maximum queue size",
+    Cause.BUSY: ".*(Exceeds maximum queue size|Request timeout expired)",
     Cause.REFUSED: "This protocol is restricted",
     Cause.LOST: "(?!failed to connect).*(Socket closed|Connection reset|Broken pipe|Stream removed|RST_STREAM|recvmsg"
     "|sendmsg|ping timeout|Stub process .* not healthy)",
 }
+CAUSES_BY_CODE = {errors.ServerBusy.code: Cause.BUSY}
 CAUSES_BY_STATUS = {"CANCELLED": Cause.LOST, "UNAUTHENTICATED": Cause.REFUSED, "PERMISSION_DENIED": Cause.REFUSED}
 TLS_REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "give its authority's certificate with --tls-ca or Tls(ca=...), or renew its own",
@@ -52,7 +53,9 @@ class FailedCall:
         except (ValueError, TypeError, KeyError):
             self.details = {}
         causes = (cause for cause, sign in CAUSES_BY_WORDS.items() if re.match(sign, self.words))
-        self.cause = None if self.details else next(causes, CAUSES_BY_STATUS.get(status))
+        self.cause = (
+            CAUSES_BY_CODE.get(self.details.get("code")) if self.details else next(causes, CAUSES_BY_STATUS.get(status))
+        )
 
     def as_error(self, url: str, seconds: float, *, tls: bool, has_answered: bool) -> errors.MatchserveError:
         server, words, code = f"the server at {url}", self.words, self.details.get("code")

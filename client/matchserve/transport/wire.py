@@ -1,5 +1,6 @@
 """Arrays to Triton's inference messages and back, in a fraction of the time that tritonclient's wrappers take."""
 
+import math
 import struct
 from collections.abc import Iterator
 from functools import cache
@@ -19,8 +20,13 @@ RAW_INPUT_TAG = service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER <<
 triton_type, numpy_type = cache(np_to_triton_dtype), cache(triton_to_np_dtype)
 
 
-def encode(model: str, inputs: Tensors, parameters: Parameters, request_id: str = "") -> bytes:
+def encode(
+    model: str, inputs: Tensors, parameters: Parameters, request_id: str = "", queue_seconds: float = 0
+) -> bytes:
+    """Triton turns the request away once it has waited for `queue_seconds`."""
     request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
+    if queue_seconds:
+        request.parameters["timeout"].int64_param = math.ceil(queue_seconds * 1e6)
     for name, text in parameters.items():
         request.parameters[name].string_param = text
     # A message's fields may be appended to it. That copies the contents once, and protobuf would three times.

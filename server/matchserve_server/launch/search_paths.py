@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shlex
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,19 @@ def search_paths(first: Mapping[str, Sequence[Path]]) -> dict[str, str]:
 def for_a_shell(command: Sequence[str], environment: Mapping[str, str]) -> str:
     variables = [f"{name}={value}" for name, value in environment.items()]
     return shlex.join(["env", *variables, *command] if variables else command)
+
+
+def find_on_path(name: str) -> Path | None:
+    """The first such program on PATH that is not one of our stand-ins, of this environment or another."""
+    found = (shutil.which(name, path=folder) for folder in os.get_exec_path() if folder)
+    return next((Path(path).absolute() for path in found if path and not is_stand_in(Path(path))), None)
+
+
+def is_stand_in(program: Path) -> bool:
+    with contextlib.suppress(OSError), program.open("rb") as file:
+        start = file.read(4096)
+        return start.startswith(b"#!") and b"from matchserve_" in start
+    return False
 
 
 def package_folder(name: str) -> Path | None:

@@ -2,8 +2,8 @@
 
 import ctypes.util
 import importlib.metadata
+import os
 import shlex
-import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.errors import BadInput, SetupFailure
-from matchserve_server.launch.search_paths import LIBRARIES, link_farm, package_folder, search_paths
+from matchserve_server.launch.search_paths import LIBRARIES, find_on_path, link_farm, package_folder, search_paths
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 INSTALL_CPU = "run `pip install '.[cpu]'` in the matchserve checkout"
@@ -20,6 +20,12 @@ STUB = "triton_python_backend_stub"
 HTTP_LIMIT, PLUGINS = "http-max-input-size", "--backend-config=tensorrt,plugins="
 # This holds two images of the largest size, in base64.
 MAX_HTTP_BYTES = 1 << 30
+# At 0, our models count nothing, and Triton keeps no quantiles.
+METRICS_VARIABLE = "MATCHSERVE_METRICS"
+QUANTILES, BUFFER_POOL = "--metrics-config=summary_latencies=true", "--grpc-infer-allocation-pool-size=0"
+# glibc's thresholds otherwise rise to 32 and 64 MB, and Triton's heap stays as large as its longest queue ever was.
+# Our models' processes inherit these, and set their own.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,22 @@ class Tritonserver:
             not self.backends and HTTP_LIMIT.encode() in self.path.read_bytes()
         )
         models = f"--model-repository={repository.absolute()}"
-        return [str(self.path), *backends, models, *limit, *_with_plugins(options, repository.absolute())]
+        return [
+            str(self.path),
+            *backends,
+            models,
+            *limit,
+            *_defaults(options),
+            *_with_plugins(options, repository.absolute()),
+        ]
+
+
+def _defaults(given: Sequence[str]) -> list[str]:
+    """Without the second, Triton keeps the buffers of its last few requests, however large."""
+    wanted = {"summary_latencies": QUANTILES, "allocation-pool-size": BUFFER_POOL}
+    if os.environ.get(METRICS_VARIABLE) == "0":
+        del wanted["summary_latencies"]
+    return [option for name, option in wanted.items() if not any(name in word for word in given)]
 
 
 def _with_plugins(options: Sequence[str], repository: Path) -> list[str]:
@@ -63,15 +84,30 @@ def find_tritonserver() -> Tritonserver:
     """The one on PATH, else the one in NVIDIA's `nvidia-pytriton` wheel."""
     # The backend takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
     programs = {"PATH": [Path(sys.executable).parent]}
-    wheel, on_path = package_folder("pytriton"), shutil.which("tritonserver")
-    if on_path and not (wheel and Path(on_path).resolve().is_relative_to(wheel.resolve())):
-        return Tritonserver(Path(on_path).absolute(), None, search_paths(programs))
+    wheel, on_path = package_folder("pytriton"), find_on_path("tritonserver")
+    malloc = {name: value for name, value in MALLOC.items() if name not in os.environ}
+    if on_path and not (wheel and on_path.resolve().is_relative_to(wheel.resolve())):
+        return Tritonserver(on_path, None, search_paths(programs) | malloc)
     if wheel is None:
         raise SetupFailure("there is no tritonserver on PATH and nvidia-pytriton is not installed", INSTALL_CPU)
     require_numpy_1()
     bundled, libraries = wheel / "tritonserver", [*_libpython_folder(), wheel.parent / "nvidia_pytriton.libs"]
-    environment = search_paths(programs | {LIBRARIES: libraries})
+    environment = search_paths(programs | {LIBRARIES: libraries}) | malloc
     return Tritonserver(bundled / "bin" / "tritonserver", _backend_folder(bundled), environment)
+
+
+def main() -> None:
+    """The `tritonserver` command. It becomes a real installation's, or else the wheel's with what that needs."""
+    arguments = sys.argv[1:]
+    try:
+        found = find_tritonserver()
+    except SetupFailure as error:
+        sys.exit(f"tritonserver: {error}")
+    if not found.backends:
+        os.execv(found.path, [str(found.path), *arguments])
+    # Of an option that is given twice, Triton takes the last.
+    command = [str(found.path), f"--backend-directory={found.backends}", *_defaults(arguments), *arguments]
+    os.execve(found.path, command, os.environ | found.environment)
 
 
 def require_numpy_1() -> None:

@@ -3,7 +3,8 @@
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
@@ -17,6 +18,7 @@ from matchserve_runtime.model import open_model
 from matchserve_runtime.pipeline import Pipeline
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest
 from matchserve_runtime.timers import Timers
+from matchserve_server.steps.tally import Tally
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
@@ -35,6 +37,18 @@ class Request:
     # Only the outputs that it names here are sent.
     outputs: Collection[str] = ()
     id: str = ""
+    # These are the ones that Triton was told to forward.
+    headers: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(sum(map(len, x.flat)) if x.dtype.hasobject else x.nbytes for x in self.tensors.values())
+
+    @property
+    def id_for_the_log(self) -> str:
+        """A proxy's id comes first. Our client's is cut short, since the whole is its salt."""
+        own = self.id[: len(CLIENT_MARK) + 8] if self.salt else self.id
+        return str(self.headers.get("x-request-id", own))[:200]
 
     @property
     def salt(self) -> bytes:
@@ -47,6 +61,17 @@ class Step(Generic[Job]):
 
     # Only a step that runs a pipeline has them.
     timers: Timers | None = None
+    # The build's `fingerprint`, and what it is `computed_by`.
+    identity: Mapping[str, str]
+    build: str
+
+    @cached_property
+    def tally(self) -> Tally:
+        return Tally()
+
+    def is_final(self, outputs: Tensors) -> bool:
+        """Whether these outputs end a caller's request, so that it is counted once however many steps it takes."""
+        return True
 
     def prepare(self, request: Request) -> Job:
         raise NotImplementedError
@@ -83,6 +108,8 @@ class MatchingStep(Step[Job]):
         self.manifest = Manifest.read(folder)
         self._folder, self._device = folder, device
         self._origin = self.manifest.computed_by.encode(), self.manifest.result_fingerprint.encode()
+        self.build = self.manifest.name
+        self.identity = {"fingerprint": self.manifest.result_fingerprint, "computed_by": self.manifest.computed_by}
         self.load()
 
     def load(self) -> None:
@@ -104,6 +131,10 @@ class MatchingStep(Step[Job]):
         pipeline.warm_up()
         self.timers = pipeline.timers
         return pipeline
+
+    def _counted(self, outputs: Tensors) -> Tensors:
+        self.tally.add_results(outputs)
+        return outputs
 
     def origin(self, request: Request, rows: int = 1, **notes: object) -> Tensors:
         """The outputs that say what computed an answer.

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 class ConvertedStep(Step[Tensors]):
     def __init__(self, folder: Path, device: int) -> None:
         conversion = Conversion.read(folder)
+        self.build = conversion.name
+        self.identity = {"fingerprint": conversion.fingerprint, "computed_by": conversion.computed_by}
         self._runner = open_program(conversion, conversion.program, folder, device)
         self._is_batched, self._few_shapes = conversion.batched, conversion.engine == TENSORRT_RTX
         self._scalars = {spec.name for spec in conversion.program.inputs if not spec.shape}

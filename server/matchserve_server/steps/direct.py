@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from matchserve_runtime.arrays import Array
+from matchserve_runtime.arrays import Array, Tensors
 from matchserve_runtime.calls import Call, image_call, submit_calls
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import converted
@@ -13,9 +13,10 @@ from matchserve_runtime.model import ROLES
 from matchserve_runtime.settings import MATCHING
 from matchserve_server.steps import handoff
 from matchserve_server.steps.base import Answer, MatchingStep, Request
+from matchserve_server.steps.base64_files import file_in
 from matchserve_server.steps.pair_requests import FEATURE_TENSORS, from_tensors
+from matchserve_server.steps.tally import QUEUE, TRANSPORT
 
-QUEUE, TRANSPORT = "queue", "transport"
 FEATURE_INPUTS = {f"{name}{side}" for name in FEATURE_TENSORS for side in (0, 1)}
 
 
@@ -35,6 +36,10 @@ class DirectStep(MatchingStep[_Job]):
     def load(self) -> None:
         self._pipeline = self.open_pipeline(*self.roles)
         self._regions = handoff.Regions()
+        self._address = handoff.reply({}, address=self._regions.address)
+
+    def is_final(self, outputs: Tensors) -> bool:
+        return outputs is not self._address
 
     def prepare(self, request: Request) -> _Job:
         with self._pipeline.timers.timing(TRANSPORT):
@@ -58,7 +63,7 @@ class DirectStep(MatchingStep[_Job]):
             settings = defaults.overridden(request.parameters, MATCHING)
             call = Call([from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings)
         else:
-            files = {name.replace("file", "image"): _content(tensor) for name, tensor in sorted(tensors.items())}
+            files = {name.replace("file", "image"): _content(x, name) for name, x in sorted(tensors.items())}
             call = image_call(self.manifest, files, request.parameters)
         return _Job(request, call, by_handoff)
 
@@ -71,7 +76,8 @@ class DirectStep(MatchingStep[_Job]):
         if isinstance(answer, Exception):
             return answer
         if answer is None:
-            return handoff.reply({}, address=self._regions.address)
+            return self._address
+        self.tally.add_results(answer)
         if job.by_handoff:
             return handoff.reply(answer | self.origin(job.request))
         if "descriptors" in answer:
@@ -87,7 +93,7 @@ class ExtractStep(DirectStep):
     roles = ("extractor",)
 
 
-def _content(tensor: Array) -> bytes | memoryview:
+def _content(tensor: Array, name: str) -> bytes | memoryview:
     if tensor.dtype.hasobject:
-        return bytes(tensor.item())
+        return file_in(bytes(tensor.item()), name)
     return tensor.reshape(-1).view(np.uint8).data

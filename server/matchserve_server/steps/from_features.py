@@ -34,12 +34,15 @@ class PadStep(MatchingStep[Tensors]):
         self._host = HostDevice()
         self._slots = Slots(self._host.allocate, cache_bytes(on_cpu=self.manifest.engine == ONNX_RUNTIME))
 
+    def is_final(self, outputs: Tensors) -> bool:
+        return False
+
     def prepare(self, request: Request) -> Tensors:
         manifest, tensors, lane = self.manifest, request.tensors, self._host.compute
         threshold, keys = manifest.defaults.overridden(request.parameters, MATCHING).match_threshold, {}
         if "keys" in tensors:
             with contextlib.closing(Lease(self._slots)) as lease:
-                keys["cached_keys"], slots = cached_sides(request, manifest, lease, lane)
+                keys["cached_keys"], slots = cached_sides(request, manifest, lease, lane, self.tally)
                 sides = [slot.download(lane).result() for slot in slots]
         else:
             rows = max(map(len, tensors.values()), default=1)
@@ -51,6 +54,9 @@ class PadStep(MatchingStep[Tensors]):
 class MatcherStep(MatchingStep[tuple[_Job, int]]):
     def load(self) -> None:
         self._pipeline = self.open_pipeline("matcher")
+
+    def is_final(self, outputs: Tensors) -> bool:
+        return False
 
     def prepare(self, request: Request) -> tuple[_Job, int]:
         tensors = request.tensors
@@ -92,13 +98,15 @@ class CachedStep(MatchingStep[_Job]):
 
     def prepare(self, request: Request) -> _Job:
         settings = self.manifest.defaults.overridden(request.parameters, MATCHING)
-        keys, slots = cached_sides(request, self.manifest, self._lease, self._lane)
+        keys, slots = cached_sides(request, self.manifest, self._lease, self._lane, self.tally)
         pairs = [(first, second, settings) for first, second in zip(slots[::2], slots[1::2], strict=True)]
         return _Job(list(pairs), {"cached_keys": keys} | self.origin(request, len(keys)))
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
         return [
-            rows if isinstance(rows, Exception) else pack(list(map(matches_of, rows))) | job.other_outputs
+            rows
+            if isinstance(rows, Exception)
+            else self._counted(pack(list(map(matches_of, rows)))) | job.other_outputs
             for rows, job in zip(_matched(self._pipeline, jobs), jobs, strict=True)
         ]
 
@@ -106,7 +114,7 @@ class CachedStep(MatchingStep[_Job]):
 class UnpadStep(MatchingStep[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
-        return unpad(request.tensors, counts) | self.origin(request, len(counts))
+        return self._counted(unpad(request.tensors, counts)) | self.origin(request, len(counts))
 
 
 def _matched(pipeline: Pipeline, jobs: Sequence[_Job]) -> list[list[tuple[Matched, Matched]] | Exception]:

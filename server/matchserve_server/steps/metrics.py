@@ -1,33 +1,51 @@
-"""A step's timers as Triton's custom metrics."""
+"""A step's tally and timers as Triton's custom metrics.
+
+Each update is a round trip to Triton's process, so a thread makes them, and only for what has changed. Triton's own
+histograms take one observation to an update. Ours are therefore counters, named as a histogram's series are.
+"""
 
 import contextlib
 import os
 import threading
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import triton_python_backend_utils as backend
 
-from matchserve_runtime.timers import Timers
+from matchserve_server.steps.base import Step
+from matchserve_server.steps.tally import Histogram
 
-STAGE_SECONDS, PHOTOS = "matchserve_stage_seconds_total", "matchserve_photos_total"
-# Each update is a round trip to Triton's process, so requests do not make them.
 SECONDS_BETWEEN = 0.5
+BUILD = "build_info"
+MEANINGS = {
+    BUILD: "Always 1, with the build that a process serves in its labels",
+    "requests_total": "Requests by how they ended",
+    "cache_entries_total": "Entries of keys that the feature cache had, lacked or was sent",
+    "stage_seconds_total": "Time spent in each stage of the pipeline",
+    "photos_total": "Photos by what decoded them",
+    "batch_seconds": "The time that a batch spent in each stage",
+    "keypoints": "The keypoints found in a photo",
+    "matches": "The matches of a pair",
+}
+
+
+class _Series(NamedTuple):
+    name: str
+    suffix: str = ""
+    labels: tuple[tuple[str, str], ...] = ()
 
 
 class Metrics:
-    def __init__(self, model: str, timers: Timers) -> None:
-        self._model, self._timers = model, timers
-        self._families = {
-            label: backend.MetricFamily(name=name, description=meaning, kind=backend.MetricFamily.COUNTER)
-            for label, name, meaning in (
-                ("stage", STAGE_SECONDS, "Time spent in each stage of the pipeline"),
-                ("decoder", PHOTOS, "Photos by what decoded them"),
-            )
-        }
-        self._metrics: dict[tuple[str, str], Any] = {}
-        self._published: dict[tuple[str, str], float] = {}
+    def __init__(self, step: Step[Any], labels: Mapping[str, str]) -> None:
+        # Processes with the same labels would share a counter, which Triton frees when the first is unloaded.
+        self._step, self._labels = step, {**labels, "process": str(os.getpid())}
+        self._families: dict[str, Any] = {}
+        self._metrics: dict[_Series, Any] = {}
+        self._published: dict[_Series, float] = {}
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._publish, name="metrics", daemon=True)
+        # The series are there before the first request, so that Prometheus sees them rise from 0.
+        self._publish()
+        self._thread = threading.Thread(target=self._keep_publishing, name="metrics", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -37,21 +55,49 @@ class Metrics:
         self._metrics.clear()
         self._families.clear()
 
-    def _publish(self) -> None:
+    def _keep_publishing(self) -> None:
         while not self._stopped.wait(SECONDS_BETWEEN):
-            totals: dict[str, dict[str, Any]]
-            totals = {"stage": dict(self._timers.seconds), "decoder": dict(self._timers.photos)}
-            with contextlib.suppress(backend.TritonModelException):
-                for label, by_value in totals.items():
-                    for value, total in by_value.items():
-                        self._raise_to(total, label, value)
+            self._publish()
 
-    def _raise_to(self, total: float, label: str, value: str) -> None:
-        key = label, value
-        if key not in self._metrics:
-            # Processes with the same labels would share a counter, which Triton frees when the first is unloaded.
-            labels = {"model": self._model, "process": str(os.getpid()), label: value}
-            self._metrics[key] = self._families[label].Metric(labels=labels)
-        if total > (before := self._published.get(key, 0)):
-            self._metrics[key].increment(total - before)
-            self._published[key] = total
+    def _publish(self) -> None:
+        with contextlib.suppress(backend.TritonModelException):
+            for series, total in list(self._totals()):
+                if series not in self._metrics:
+                    self._metrics[series], self._published[series] = self._new_metric(series), 0
+                if total > self._published[series]:
+                    self._metrics[series].increment(total - self._published[series])
+                    self._published[series] = total
+
+    def _totals(self) -> Iterator[tuple[_Series, float]]:
+        tally, timers = self._step.tally, self._step.timers
+        yield _Series(BUILD, labels=tuple(self._step.identity.items())), 1
+        counters: list[tuple[str, str, Mapping[str, float]]] = [
+            ("requests_total", "outcome", tally.outcomes),
+            ("cache_entries_total", "result", tally.cache_entries),
+            ("stage_seconds_total", "stage", timers.seconds if timers else {}),
+            ("photos_total", "decoder", timers.photos if timers else {}),
+        ]
+        # These are copied, since requests add to them meanwhile.
+        for name, label, totals in counters:
+            yield from ((_Series(name, labels=((label, value),)), total) for value, total in dict(totals).items())
+        for stage, histogram in dict(tally.batch_seconds).items():
+            yield from _histogram_series("batch_seconds", histogram, ("stage", stage))
+        yield from _histogram_series("keypoints", tally.keypoints)
+        yield from _histogram_series("matches", tally.matches)
+
+    def _new_metric(self, series: _Series) -> Any:
+        name = f"matchserve_{series.name}{series.suffix}"
+        if name not in self._families:
+            kind = backend.MetricFamily.GAUGE if series.name == BUILD else backend.MetricFamily.COUNTER
+            self._families[name] = backend.MetricFamily(name=name, description=MEANINGS[series.name], kind=kind)
+        return self._families[name].Metric(labels=self._labels | dict(series.labels))
+
+
+def _histogram_series(name: str, histogram: Histogram, *labels: tuple[str, str]) -> Iterator[tuple[_Series, float]]:
+    buckets = histogram.cumulative()
+    if count := buckets["+Inf"]:
+        # From the top, so that a scrape between two updates never finds a bucket above the next.
+        for bound in reversed(buckets):
+            yield _Series(name, "_bucket", (*labels, ("le", bound))), buckets[bound]
+        yield _Series(name, "_sum", labels), histogram.sum
+        yield _Series(name, "_count", labels), count

@@ -12,6 +12,7 @@ from matchserve_runtime.features import Features
 from matchserve_runtime.slots import Lease, Slot
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_server.steps.base import Request
+from matchserve_server.steps.tally import HIT, MISS, SENT, Tally
 
 FEATURE_TENSORS = ("keypoints", "scores", "descriptors", "image_size")
 # Tensors hold features of one count, and for every row or none. So an entry of `keys` may hold features itself:
@@ -34,7 +35,9 @@ class NotCached(BadInput):
         self.entries = entries
 
 
-def cached_sides(request: Request, manifest: Manifest, lease: Lease, lane: Lane) -> tuple[Array, list[Slot]]:
+def cached_sides(
+    request: Request, manifest: Manifest, lease: Lease, lane: Lane, tally: Tally
+) -> tuple[Array, list[Slot]]:
     """`cached_keys`, and the slot of each entry of `keys`."""
     tensors, salt = request.tensors, request.salt
     entries: list[bytes] = tensors["keys"].ravel().tolist()
@@ -45,7 +48,11 @@ def cached_sides(request: Request, manifest: Manifest, lease: Lease, lane: Lane)
         if entry and not entry.startswith((PACKED_MARK, b"@"))
     }
     if missing := [position for position, slot in named.items() if slot is None]:
+        # The rest of the request is counted when it comes again.
+        tally.cache_entries[MISS] += len(missing)
         raise NotCached(missing)
+    tally.cache_entries[HIT] += len(named)
+    tally.cache_entries[SENT] += sum(not entry or entry.startswith(PACKED_MARK) for entry in entries)
     resolved: list[tuple[bytes, Slot]] = []
     for position, entry in enumerate(entries):
         if slot := named.get(position):

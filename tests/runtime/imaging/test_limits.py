@@ -20,6 +20,7 @@ from matchserve import InputError, images
 from matchserve_runtime import memory
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.settings import (
+    CPU_QUEUE_LENGTH,
     MAX_IMAGE_BYTES,
     MAX_KEYPOINTS,
     MAX_PARAMETER_LENGTH,
@@ -186,8 +187,8 @@ def test_overload_gets_busy_for_an_answer(capped, greys, model):
         slow, quick = image_inputs(cv2.resize(greys[0], (1400, 1000))), image_inputs(greys[0][:1, :1])
     else:
         slow, quick = inputs_of(random_features(MAX_KEYPOINTS)), inputs_of(random_features(2))
-    errors = capped.flood(model, [slow] * 2 + [quick] * 2 * MAX_QUEUE_LENGTH)
-    assert 0 < len(errors) <= MAX_QUEUE_LENGTH + 2
+    errors = capped.flood(model, [slow] * 2 + [quick] * 4 * CPU_QUEUE_LENGTH)
+    assert 0 < len(errors) <= 3 * CPU_QUEUE_LENGTH + 2
     assert all(re.search("UNAVAILABLE.*Exceeds maximum queue size", error) for error in errors)
     assert not capped.flood(model, [quick])
 
@@ -247,3 +248,4 @@ def test_the_manual_states_the_limits():
     page = (ROOT / "docs/reference/limits.md").read_text("utf-8")
     for limit in MAX_IMAGE_BYTES, MAX_PIXELS, MAX_KEYPOINTS, MAX_PARAMETER_LENGTH, MAX_QUEUE_LENGTH:
         assert f"| {limit:,} " in page
+    assert f"or {CPU_QUEUE_LENGTH} for a network on a CPU" in page
