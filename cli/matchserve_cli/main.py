@@ -82,7 +82,8 @@ def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, ModuleNotFoundError):
         return FAILED, (
             f"this needs the builder and the server, and {error.name} is not installed; "
-            "run `pip install '.[cpu]'` in the matchserve checkout ('.[rtx]' for a GPU), or give --url"
+            "run `pip install '.[cpu]'` in the matchserve checkout ('.[rtx]' for a GPU, or '.[local]' if you "
+            "will start no server), or give --url"
         )
     from matchserve import InputError, MatchserveError
 

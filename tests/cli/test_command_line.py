@@ -68,7 +68,7 @@ def test_bad_input_gets_one_line_and_status_2(repository, photos, tmp_path, argu
     (tmp_path / "notes.txt").write_text("not a photo")
     (tmp_path / "b.png").write_bytes(photos[1].read_bytes())
     result = matchserve("match", "--repository", repository, photos[0], *arguments, cwd=tmp_path)
-    (line,) = (line for line in result.stderr.splitlines() if not line.startswith("Starting a private"))
+    (line,) = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (2, "")
     assert message in line
     assert (tmp_path / "b.png").read_bytes() == photos[1].read_bytes()

@@ -87,6 +87,7 @@ class CachedPreset:
             finally:
                 # An install is whole or not at all, however its process ends.
                 child.kill()
+                child.wait()
         if child.returncode:
             raise MatchserveError(
                 f"the process that was building {self._preset} ended with status {child.returncode}; "

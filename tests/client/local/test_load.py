@@ -13,6 +13,7 @@ import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 import matchserve
@@ -96,6 +97,18 @@ def test_a_build_is_reused_until_its_weights_change_or_it_is_damaged(home, small
     with pytest.raises(InputError, match="cannot read weights from"):
         load()
     assert cache.WEIGHT_SUBFOLDERS == SUBFOLDERS
+
+
+def test_ctrl_c_ends_a_build_and_frees_its_lock(home, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    before = psutil.Process().children()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "_say", interrupt)
+        matchserve.load("sift", device="cpu")
+    assert set(psutil.Process().children()) <= set(before)
+    assert matchserve.load("sift", device="cpu").models() == ["sift"]
 
 
 def test_bad_arguments(home, builds, tmp_path):
@@ -229,9 +242,11 @@ import matchserve
 from matchserve_builder.build import build
 build("sift", Path(sys.argv[1]), engine="onnxruntime")
 print(len(matchserve.load("sift", repository=sys.argv[1]).match(*sys.argv[2:], resize=200)))
+from matchserve_cli.main import main
+assert main(["match", *sys.argv[2:], "--repository", sys.argv[1], "--resize=200"]) == 0
 """  # noqa: E501
 
 
 def test_building_and_matching_need_nothing_that_only_linux_has(home, photos, tmp_path):
     """It is no run on another system. The libraries are imported first, since their builds here are for Linux."""
-    assert int(python(ELSEWHERE, tmp_path / "models", *photos).stdout) > 50
+    assert int(python(ELSEWHERE, tmp_path / "models", *photos).stdout.split()[0]) > 50
