@@ -46,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     unwind_on_signals()
     tf32.claim_process()
     forestall_empty_entry()
+    # OpenCV would warn of a damaged photo just before our own message does.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

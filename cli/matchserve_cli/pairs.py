@@ -89,9 +89,8 @@ def run(options: argparse.Namespace) -> None:
     from matchserve.photo_sets.progress import Progress
     from matchserve.photo_sets.request import PairsRequest
 
-    # OpenCV reads these when it first opens a video. FFmpeg's own complaints would bury ours.
+    # OpenCV reads this when it first opens a video. FFmpeg's own complaints would bury ours.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
     given = {name: value for name, value in vars(options).items() if value is not None}
     request = PairsRequest(
         **{field.name: given[field.name] for field in fields(PairsRequest) if field.name in given},
