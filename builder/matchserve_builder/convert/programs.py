@@ -128,7 +128,9 @@ def build_program(
         if not isinstance(piece, Piece):
             stages.append(Stage(list(piece.input), list(piece.output), scatter=scatters.fields_of(piece)))
             continue
-        graph = _graph_of(piece, model, types, shapes, chosen if target.engine.builds_plans else set())
+        # A length that the trials never saw change may still depend on the data, and only a plan needs its range.
+        stated = shapes if target.engine.builds_plans else profile.shapes
+        graph = _graph_of(piece, model, types, stated, chosen if target.engine.builds_plans else set())
         file = f"{stem}{f'.{len(files)}' if len(pieces) > 1 else ''}.{'plan' if target.engine.builds_plans else 'onnx'}"
         files[file] = graph
         if target.engine.builds_plans:
@@ -190,7 +192,7 @@ def _graph_of(
         dtype = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(types[name]))
         return onnx.helper.make_tensor_value_info(name, dtype, lengths)
 
-    inputs = [described(name, shapes[name]) for name in piece.inputs]
+    inputs = [described(name, shapes.get(name)) for name in piece.inputs]
     graph = with_graph(model, piece.nodes, inputs, list(map(described, piece.outputs)))
     _name_plugins(graph, plugins)
     return bytes(graph.SerializeToString())

@@ -13,6 +13,7 @@ from matchserve_builder.convert.dataflow import all_nodes
 from matchserve_builder.convert.original import CannotLoad, open_session
 from matchserve_builder.convert.repairs.index_guards import add_guards
 from matchserve_builder.convert.rewriting import DECLINED, metadata_of
+from matchserve_runtime.checks.samples import error_of
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.model import open_program
 from support.graphs import model_of, outputs_of
@@ -216,9 +217,34 @@ def test_tensorrt_takes_what_they_write(tmp_path, case, runs):
     result = converted(tmp_path, model, inputs)
     assert list(result.program.files) == ["model.plan"]
     if runs:
-        assert_close(
-            open_program(result, result.program, tmp_path / "models/m/1").run(inputs), outputs_of(model, **inputs)
-        )
+        found = open_program(result, result.program, tmp_path / "models/m/1").run(inputs)
+        assert all(error_of(found[name], expected) < 1e-4 for name, expected in outputs_of(model, **inputs).items())
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (attending("", "q, k, v", "y keys values logits", **HEADS)[1], "it gives its logits too"),
+        (pooled('kernel_shape = [3], auto_pad = "SAME_UPPER"', 1, 1, 9)[1], "its padding is automatic"),
+        (
+            model_with("float[1, 1, 9] x, float[1, 3, 7] o", "y = DeformConv(x, w, o)", opset=19, w=floats(1, 1, 3)),
+            "it is not two-dimensional",
+        ),
+    ],
+)
+def test_a_node_that_is_left_says_why(model, reason):
+    (node,) = repairs.apply(EVERY_REPAIR, model)[0].graph.node
+    assert metadata_of(node, DECLINED) == reason
+
+
+def test_a_scan_with_sequence_lengths_is_refused():
+    model = model_with(
+        "float[3, 2] start, float[3, 4, 2] x, int64[3] n", (SCAN % 0).replace('""', "n"), "total", opset=8
+    )
+    with pytest.raises(
+        BadInput, match=r"Scan node .* takes a length for each sequence, .* export the model at a later"
+    ):
+        repairs.apply(EVERY_REPAIR, model)
 
 
 @pytest.mark.parametrize(

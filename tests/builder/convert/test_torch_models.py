@@ -29,6 +29,15 @@ def test_results(tmp_path, name, exporter, engine):
     assert_as_in_pytorch(CASES[name], open_program(result, result.program, tmp_path / name / "1").run)
 
 
+def test_one_sample_does_not_fix_how_many_a_mask_selects(tmp_path, exporter):
+    file, (sample, *_) = exported("pillars", exporter)
+    result = convert(file, tmp_path, name="m", inputs=[sample], engine="onnxruntime")
+    inputs = CASES["pillars"].inputs(CASES["pillars"].samples[0])
+    inputs["cells"][:, 0], inputs["cells"][:, 1:] = 1, np.argwhere(np.ones((8, 8)))[: len(inputs["cells"])]
+    (found,) = open_program(result, result.program, tmp_path / "m/1").run(inputs).values()
+    np.testing.assert_array_equal(found, *CASES["pillars"].expected(inputs))
+
+
 @pytest.mark.parametrize("name", ["pillars", "masked"])
 def test_the_fixed_shapes_that_tensorrt_gets_give_them_too(name, exporter):
     original = Original(onnx.load(exported(name, exporter)[0]))
