@@ -146,13 +146,14 @@ def test_tritons_verbose_log_is_passed_on_as_json(served):
     records = list(map(json.loads, served.log))
     assert any(re.match(r"\w+\.cc:\d+", x["source"]) and "Starting dynamic-batcher" in x["message"] for x in records)
     assert records[0]["source"] == "matchserve"
+    assert [x for x in records if x["level"] != "info" and "incident" not in x] == []
 
 
 def test_warnings_are_shown_once_the_server_is_ready(capsys):
     log, lines = ServerLog("text", verbose=False, triton_options=[]), []
     for start in "{}0102 15:37:04.123456", "2027-01-02T15:37:04Z {}":
         lines += [f'{start.format(level)} 71 server.cc:9] "something"' for level in "IWE"]
-    for line in *lines, "| a table |":
+    for line in *lines, "I0102 15:37:04.123456 71 server.cc:604]", "| a table |":
         log.show(line)
     assert capsys.readouterr().err == ""
     log.ready("Ready")

@@ -15,11 +15,11 @@ from matchserve_runtime.store.manifest import StoredModel
 FAILURE_MARK = "<matchserve>"
 # Triton logs these as errors or warnings on every machine without a GPU.
 HARMLESS = re.compile(
-    "CudaDriverHelper has not been initialized|unable to create stream for"
+    "CudaDriverHelper has not been initialized|unable to create stream for|no pinned memory pool"
     "|Unable to allocate pinned system memory.*(driver version is insufficient|no CUDA-capable device)"
 )
 # A line in either of Triton's formats: the level, the place in its source, and the message.
-LINE = re.compile(r"(?:\S+Z )?([IWE])(?:\d{4} [\d:.]+)? +\d+ (\S+:\d+)\] (.*)")
+LINE = re.compile(r"(?:\S+Z )?([IWE])(?:\d{4} [\d:.]+)? +\d+ (\S+:\d+)\] ?(.*)")
 TABLE_ROW = re.compile(r"[+|]|$")
 LEVELS = {"I": "info", "W": "warning", "E": "error"}
 INCIDENT = re.compile(r'(\S+): internal error (\w+) in request (".*")$', re.MULTILINE)

@@ -4,6 +4,7 @@ import ctypes.util
 import importlib.metadata
 import os
 import shlex
+import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -23,9 +24,9 @@ MAX_HTTP_BYTES = 1 << 30
 # At 0, our models count nothing, and Triton keeps no quantiles.
 METRICS_VARIABLE = "MATCHSERVE_METRICS"
 QUANTILES, BUFFER_POOL = "--metrics-config=summary_latencies=true", "--grpc-infer-allocation-pool-size=0"
-# glibc's thresholds otherwise rise to 32 and 64 MB, and Triton's heap stays as large as its longest queue ever was.
-# Our models' processes inherit these, and set their own.
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
+# gRPC receives in pieces of 64 kB. On the heap, they keep it as large as the longest queue ever was, so each gets a
+# mapping of its own. Our models' processes inherit these, and set their own.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(60 << 10), "MALLOC_TRIM_THRESHOLD_": str(4 << 20)}
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def find_tritonserver() -> Tritonserver:
     # The backend takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
     programs = {"PATH": [Path(sys.executable).parent]}
     wheel, on_path = package_folder("pytriton"), find_on_path("tritonserver")
-    malloc = {name: value for name, value in MALLOC.items() if name not in os.environ}
+    # Faulting each request's pages in afresh is nothing beside a CPU's work on it, but it is beside a GPU's.
+    malloc = {} if shutil.which("nvidia-smi") else {name: x for name, x in MALLOC.items() if name not in os.environ}
     if on_path and not (wheel and on_path.resolve().is_relative_to(wheel.resolve())):
         return Tritonserver(on_path, None, search_paths(programs) | malloc)
     if wheel is None:

@@ -1,0 +1,88 @@
+"""A server with 4 GB a process lives through more than it can do, delivers what it computes, and gives memory back."""
+
+import time
+from collections import Counter
+
+import cv2
+import psutil
+import pytest
+import tritonclient.grpc as triton
+
+from matchserve_runtime.settings import CPU_QUEUE_LENGTH, MAX_IMAGE_BYTES
+from matchserve_server.launch.tritonserver import MALLOC
+from overload import CAP_BYTES, capped_server, measure, pair_request
+
+
+@pytest.fixture(scope="module")
+def capped(builds):
+    with pytest.MonkeyPatch.context() as patch:
+        # They are the defaults where there is no GPU.
+        for name, value in MALLOC.items():
+            patch.setenv(name, value)
+        with capped_server(builds.of("sift").repository, ["sift"]) as url_and_server:
+            yield url_and_server
+
+
+def padded(grey, size):
+    """A file that is quick to match, however much room it takes."""
+    return cv2.imencode(".pgm", grey)[1].tobytes().ljust(size, b"\0")
+
+
+def statistics(url):
+    with triton.InferenceServerClient(url) as client:
+        return client.get_inference_statistics("sift~direct").model_stats[0]
+
+
+def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back(capped, small):
+    _, server = capped
+    request = pair_request("sift", [padded(grey, 4_000_000) for grey in small], resize="200")
+    with server.watching() as one_batch:
+        server.in_turn(request, 2, 0)
+    statuses = Counter(wait().status for wait in [server.send(request) for _ in range(150)])
+    assert statuses.keys() == {"OK", "UNAVAILABLE"}
+    assert statuses["OK"] >= CPU_QUEUE_LENGTH
+    assert server.call(request).status == "OK"
+    assert server.memory() < 2 * max(one_batch)
+
+
+def test_the_benchmark_accounts_for_every_request(capped, small):
+    figures = measure(capped[1], pair_request("sift", [padded(grey, 0) for grey in small]), 0.5, 0)
+    assert (figures["failed"], figures["answers_afterwards"]) == (0, True)
+    assert figures["answered"] + figures["refused"] == figures["sent"] > 0
+
+
+def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_up(capped, greys, small):
+    url, server = capped
+    before = statistics(url).inference_count
+    slow = pair_request("sift", [padded(grey, 0) for grey in greys])
+    hurried = pair_request("sift", [padded(grey, 0) for grey in small], queue_seconds=0.001)
+    waiting = [server.send(slow) for _ in range(6)]
+    while statistics(url).inference_count == before:
+        time.sleep(0.01)
+    assert [wait().status for wait in [server.send(hurried) for _ in range(4)]] == ["UNAVAILABLE"] * 4
+    assert {wait().status for wait in waiting} == {"OK"}
+    after = statistics(url)
+    assert after.inference_count - before == 6
+    assert {batch.batch_size for batch in after.batch_stats} == {1, 2}
+
+
+def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again(capped, greys):
+    _, server = capped
+    (front,) = (process for process in server.processes if process.name() == "tritonserver")
+    slow = pair_request("sift", [padded(grey, 0) for grey in greys], resize="1400")
+    large = pair_request("sift", [padded(grey[:50, :50], 20_000_000) for grey in greys])
+    front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + 10**9, psutil.RLIM_INFINITY))
+    try:
+        # These wait behind the slow one, and take over half of that gigabyte. That is under half of the queue's length.
+        waiting = [server.send(request) for request in [slow] * 2 + [large] * 15]
+        statuses = [wait().status for wait in waiting]
+    finally:
+        server.cap(CAP_BYTES)
+    assert set(statuses) == {"OK", "UNAVAILABLE"}
+    assert server.call(large).status == "OK"
+
+
+def test_two_files_of_the_largest_size_are_served(capped, small):
+    with capped[1].watching() as readings:
+        assert capped[1].call(pair_request("sift", [padded(x, MAX_IMAGE_BYTES) for x in small])).status == "OK"
+    assert max(readings) < CAP_BYTES
