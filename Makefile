@@ -9,8 +9,8 @@ ENGINE = auto
 A =
 B =
 WEIGHTS ?=
-# How many processes run tests, each a module at a time. With 0, pytest runs them itself.
-JOBS = $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
+# How many processes run tests, each a module at a time. One more than the cores fills the waits for servers.
+JOBS = $(shell n=$$(nproc); echo $$((n < 16 ? n + 1 : 16)))
 
 RUN = $(if $(VENV),$(VENV)/bin/)python
 INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --no-compile

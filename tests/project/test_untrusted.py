@@ -83,8 +83,9 @@ def test_no_pickle_of_an_old_pth_file_runs_code(tmp_path, trap, place):
 def test_no_preset_runs_its_weights(tmp_path, trap, preset):
     torch.save({"weight": trap}, content := io.BytesIO())
     stems = "superpoint_v1 superglue_outdoor superglue_indoor superpoint_lightglue disk_lightglue disk-depth-save"
-    for stem in stems.split():
-        (tmp_path / f"{stem}.pth").write_bytes(content.getvalue())
+    names = [f"{stem}.pth" for stem in (*stems.split(), "aliked-n16", "aliked_lightglue")]
+    for name in *names, "xfeat.pt", "xfeat-lighterglue.pt":
+        (tmp_path / name).write_bytes(content.getvalue())
     with pytest.raises(BadInput, match="only plain tensors"):
         build(preset, tmp_path / "models", weights=tmp_path, engine="onnxruntime")
 

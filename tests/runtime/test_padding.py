@@ -78,7 +78,7 @@ def test_each_request_of_a_batch_keeps_its_own_threshold(request, route, many_fe
 
 def test_image_requests_share_batches_and_keep_their_settings(client, url, small):
     calls = [
-        partial(client.match, *small, "superglue-outdoor", max_keypoints=limit, resize=resize)
+        partial(client.match, *small, "superglue-outdoor", max_keypoints=limit, resize=resize, rotation="none")
         for limit, resize in [(50, -1), (120, 250), (300, (301, 199)), (7, -1), (120, -1), (256, 200)]
     ]
     before = batches_above_one(url, "superglue-outdoor~direct")

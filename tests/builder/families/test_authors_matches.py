@@ -81,8 +81,10 @@ def test_superpoint_at_any_size(client, greys, size):
 
 @pytest.mark.parametrize(("limit", "threshold"), [(1, 0.005), (333, 0.005), (1025, 0.2), (4096, 0.0), (4096, 0.0005)])
 def test_limit_and_threshold_are_per_request(client, greys, limit, threshold):
-    found = client.extract(greys[0], MODEL, max_keypoints=limit, keypoint_threshold=threshold)
-    assert_same_features(found, authors.superpoint(greys[0], limit, threshold))
+    image = greys[0][100:388, 160:560]
+    found = client.extract(image, MODEL, max_keypoints=limit, keypoint_threshold=threshold)
+    assert_same_features(found, authors.superpoint(image, limit, threshold))
+    assert len(found) == limit or limit > 1024
     assert (np.diff(found.scores) <= 0).all()
 
 
