@@ -9,8 +9,10 @@ ENGINE = auto
 A =
 B =
 WEIGHTS ?=
-# How many processes run tests, each a module at a time. One more than the cores fills the waits for servers.
-JOBS = $(shell n=$$(nproc); echo $$((n < 16 ? n + 1 : 16)))
+# How many processes run tests, each a module at a time. They outnumber the cores, since tests wait for servers.
+JOBS = $(shell n=$$((3 * $$(nproc) / 2)); echo $$((n < $(MOST_JOBS) ? n : $(MOST_JOBS))))
+# Each takes gigabytes, with its servers.
+MOST_JOBS = 4
 
 RUN = $(if $(VENV),$(VENV)/bin/)python
 INSTALL = $(RUN) -m pip install --quiet --disable-pip-version-check --no-compile
@@ -46,6 +48,7 @@ demo: $(call installed,$(EXTRA))
 test: dev
 	$(RUN) -m pytest -n $(JOBS) $(ARGS)
 
+test-gpu: MOST_JOBS = 24
 test-gpu: $(call installed,dev)
 	$(RUN) -m pytest -n $(JOBS) -m 'gpu and not alone' -raP $(ARGS)
 
