@@ -11,7 +11,7 @@ RUN virtualenv /opt/matchserve \
 
 ENTRYPOINT ["matchserve"]
 
-# Everything from pip. This is far smaller, and has only the Python backend.
+# Everything from pip. This is the Triton and the engine that we test, with only the Python backend.
 FROM python:3.12-slim-bookworm AS pip
 
 # rtx for an NVIDIA GPU, cpu without one.
@@ -20,3 +20,10 @@ COPY . /src
 RUN pip install --no-cache-dir "/src[${EXTRA}]"
 
 ENTRYPOINT ["matchserve"]
+
+FROM pip AS bench
+
+RUN matchserve bench --install
+
+# The last stage is what `docker build` makes unless it is given a target.
+FROM pip

@@ -34,7 +34,7 @@ export PYTHONPYCACHEPREFIX ?= $(CURDIR)/out/bytecode
 endif
 
 .PHONY: dev tools demo test test-gpu test-soak lint benchmark benchmark-superglue benchmark-lightglue benchmark-pairs
-.PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction
+.PHONY: benchmark-scatter benchmark-presets benchmark-reconstruction benchmark-overload
 .PHONY: benchmark-in-process benchmark-batching
 .NOTPARALLEL:
 
@@ -86,6 +86,9 @@ benchmark-batching: $(call installed,dev)
 
 benchmark-scatter: $(call installed,dev)
 	$(RUN) benchmarks/scatter.py
+
+benchmark-overload: $(call installed,dev)
+	$(RUN) benchmarks/overload.py "$${MATCHSERVE_TEST_DATA:-../shared/data}"/camera/drone-[ab].jpg $(ARGS)
 
 benchmark-reconstruction: $(call installed,dev)
 	$(RUN) benchmarks/reconstruction.py --data="$${MATCHSERVE_TEST_DATA:-../shared/data}" \

@@ -8,7 +8,7 @@
 x-gpu: &gpu
   build:
     context: .
-    target: ${IMAGE:-nvidia}
+    target: ${IMAGE:-pip}
   # The empty name stands for a command that names no profile.
   profiles: ["", gpu, bench]
   deploy:
@@ -72,7 +72,7 @@ x-built: &built
 services:
   builder:
     <<: [*gpu, *builder]
-    command: build "${PRESET:-sift}" --repository /models --backend "${BACKEND:-tensorrt}" ${WEIGHTS:+--weights /weights}
+    command: build "${PRESET:-sift}" --repository /models --backend "${BACKEND:-python}" ${WEIGHTS:+--weights /weights}
     volumes: ["models:/models", *cache, *weights]
 
   triton:
@@ -85,7 +85,7 @@ services:
   bench:
     build:
       context: .
-      target: nvidia
+      target: bench
     profiles: [bench]
     command: bench --url triton:8001 --model "${PRESET:-sift}" --input both
     # So that perf_analyzer can pass tensors through the server's shared memory, if SHARED_MEMORY is set.

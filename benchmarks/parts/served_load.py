@@ -11,7 +11,7 @@ from cases import MAIN
 from matchserve import Client, Matches
 from matchserve_bench.perf_analyzer import find_perf_analyzer
 from matchserve_bench.trial import Trial
-from matchserve_bench.workloads import WORKLOADS, Workload
+from matchserve_bench.workloads import Workload, of_features, of_images
 from part import Part
 from results import Measure
 
@@ -22,13 +22,6 @@ GPU_REQUEST_TIMEOUT, CPU_REQUEST_TIMEOUT = 2.25, 60
 # Each of perf_analyzer's threads steps through the requests by the number of threads, so this is a prime.
 MIXED_REQUESTS, FEWEST_KEYPOINTS = 13, 100
 SHARE_OF_PEAK = 0.7
-
-
-class PoissonTrial(Trial):
-    """Requests arrive at random, `rate` a second, whether or not the earlier ones have been answered."""
-
-    def load_options(self) -> list[str]:
-        return [f"--request-rate-range={self.rate:.3f}", "--request-distribution=poisson", "--async"]
 
 
 def ends(matches: Matches) -> Any:
@@ -52,15 +45,17 @@ def measure_load(part: Part, url: str) -> None:
     """The accuracy beside a rate is that of the same request, sent alone: perf_analyzer drops the answers."""
     analyzer = find_perf_analyzer(part.perf_analyzer)
     with Client(url) as client:
-        images, features = (x(client, part.model, MAIN.photos(part.folder), MAIN.settings) for x in WORKLOADS.values())
+        images, features = (
+            x(client, part.model, MAIN.photos(part.folder), MAIN.settings) for x in (of_images, of_features)
+        )
 
     def run(measure: Measure, workload: Workload, concurrency: int, rate: float | None = None) -> float:
         # Without shared memory, perf_analyzer spends longer on its copies of features than on sending them.
         shared = workload is not images
-        kind, seconds = (PoissonTrial, POISSON_SECONDS) if rate else (Trial, SECONDS)
+        seconds = POISSON_SECONDS if rate else SECONDS
         with part.attempt(measure), tempfile.TemporaryDirectory() as folder:
             file = workload.write_input_file(Path(folder))
-            trial = kind(analyzer, url, workload, file, shared, concurrency, seconds, rate)
+            trial = Trial(analyzer, url, workload, file, shared, None if rate else concurrency, seconds, rate)
             row = trial.measure(GPU_REQUEST_TIMEOUT if part.on_gpu else CPU_REQUEST_TIMEOUT)
             figures = {"pairs_per_s": row.throughput, "median_ms": row.p50_ms, "p99_ms": row.p99_ms}
             detail = f"Poisson, {row.requests} requests" if rate else f"{concurrency} in flight"

@@ -19,13 +19,16 @@ from matchserve_runtime.store.stored import stored_folders
 if TYPE_CHECKING:
     from matchserve_bench.benchmark import Series
 
-ROLES = {"images": [Role.MATCH], "features": [Role.EXTRACT, Role.FEATURES, Role.PAD, Role.MATCHER, Role.UNPAD]}
+FROM_FEATURES = [Role.EXTRACT, Role.FEATURES, Role.PAD, Role.MATCHER, Role.UNPAD]
+ROLES = {"images": [Role.MATCH], "features": FROM_FEATURES, "cached": [*FROM_FEATURES, Role.CACHED]}
+BOTH = ["images", "features"]
 SHARED_MEMORY = {"off": [False], "on": [True], "both": [False, True]}
 # perf_analyzer starts a thread for each.
 MOST_CONCURRENCY = 1024
 FEWEST_SECONDS, MOST_SECONDS = 3, 3600
-HEADER = "input", "shared memory", "concurrency", "{}/s", "p50 ms", "p90 ms", "p99 ms", "requests", "spread"
-LINE = "{:<8}  {:<13}  {:>11}  {:>10}  {:>8}  {:>8}  {:>8}  {:>8}  {:>6}"
+FIGURES = "p50 ms", "p90 ms", "p99 ms", "queue ms", "compute ms", "batch"
+LINE = "{:<8}  {:<13}  {:>11}  {:>10}  {:>8}  {:>8}  {:>8}  {:>8}  {:>10}  {:>5}  {:>8}  {:>6}{}"
+UNSTEADY = " *"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sample", type=user_path, metavar="F.npz", help="the request to a converted model (default: a random one)"
     )
-    parser.add_argument(
+    load = parser.add_mutually_exclusive_group()
+    load.add_argument(
+        "--rate", type=_rates, default=(), metavar="R,R,...", help="requests a second, arriving at random"
+    )
+    load.add_argument(
         "--concurrency",
         type=_concurrencies,
         metavar="N,N,...",
@@ -50,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--print-command", action="store_true", help="write the input files, print the plain commands, and exit"
     )
     parser.add_argument("--input-dir", type=user_path, metavar="DIR", help="where those files go (default: here)")
+    parser.add_argument("--install", action="store_true", help="install perf_analyzer as a command, and exit")
+    serving.add_tls_arguments(parser.add_argument_group("with --url"))
 
 
 def _concurrencies(text: str) -> list[int]:
@@ -57,6 +66,14 @@ def _concurrencies(text: str) -> list[int]:
     if not words or not all(word.isdecimal() and 1 <= int(word) <= MOST_CONCURRENCY for word in words):
         raise argparse.ArgumentTypeError(f"got {text!r}; give numbers from 1 to {MOST_CONCURRENCY}, such as 1,4,16")
     return sorted(set(map(int, words)))
+
+
+def _rates(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        rates = sorted(set(map(float, text.replace(",", " ").split())))
+        if rates and all(0.001 <= rate <= 1e6 for rate in rates):
+            return rates
+    raise argparse.ArgumentTypeError(f"got {text!r}; give requests a second, such as 0.5,10,200")
 
 
 def _seconds(text: str) -> float:
@@ -68,13 +85,18 @@ def _seconds(text: str) -> float:
 
 def run(options: argparse.Namespace) -> None:
     from matchserve.transport.addresses import DEFAULT_PORT
-    from matchserve_bench import find_perf_analyzer
+    from matchserve_bench.perf_analyzer import find_perf_analyzer, install_perf_analyzer
 
+    if options.install:
+        print(f"Installed {install_perf_analyzer()}")
+        return
     # Whatever can be found wrong without a server is found before one is started.
     settings = serving.checked_settings(options)
     _check_options(options, _checked_photos(options.photos) if options.photos else [])
     shared = {
         "concurrencies": options.concurrency,
+        "rates": options.rate,
+        "tls": serving.tls_option(options),
         "seconds": options.seconds,
         "timeout": options.timeout,
         "analyzer": find_perf_analyzer(options.perf_analyzer),
@@ -101,7 +123,7 @@ def _converted_model(options: argparse.Namespace) -> str | None:
     from matchserve_bench.converted import served_converted
 
     if options.url:
-        converted, matching = served_converted(options.url, options.timeout)
+        converted, matching = served_converted(options.url, options.timeout, serving.tls_option(options))
     else:
         matching = model_names(options.repository)
         converted = [
@@ -118,7 +140,7 @@ def _converted_model(options: argparse.Namespace) -> str | None:
 def _of_pairs(options: argparse.Namespace, arguments: dict[str, Any]) -> Iterator["Series"]:
     from matchserve_bench import Benchmark
 
-    photos, inputs = _checked_photos(options.photos), list(ROLES) if options.input == "both" else [options.input]
+    photos, inputs = _checked_photos(options.photos), BOTH if options.input == "both" else [options.input]
     roles = [role for kind in inputs for role in ROLES[kind]]
     with serving.server_for(options, roles, shared_memory=options.shared_memory != "off") as (url, model):
         yield Benchmark(url, photos, model, inputs=inputs, **arguments)
@@ -140,17 +162,22 @@ def _of_converted(options: argparse.Namespace, model: str, arguments: dict[str, 
 
 def _print_rows(options: argparse.Namespace, benchmark: "Series") -> None:
     from matchserve_bench.plot import plot_rows
+    from matchserve_bench.trial import STEADY_SPREAD
 
     show: Callable[[str], None] = say if options.json else partial(print, flush=True)
     title, rows = benchmark.title, []
     show(title)
-    show(LINE.format(*(heading.format(benchmark.unit) for heading in HEADER)))
+    load, unit = "rate" if options.rate else "concurrency", f"{benchmark.unit}/s"
+    show(LINE.format("input", "shared memory", load, unit, *FIGURES, "requests", "spread", ""))
     for row in benchmark.measure():
         rows.append(row)
-        spread = (max(row.window_throughputs) - min(row.window_throughputs)) / row.throughput
-        figures = (f"{figure:.2f}" for figure in (row.throughput, row.p50_ms, row.p90_ms, row.p99_ms))
-        shared = "on" if row.shared_memory else "off"
-        show(LINE.format(row.input, shared, row.concurrency, *figures, row.requests, f"{spread:.0%}"))
+        times = row.p50_ms, row.p90_ms, row.p99_ms, row.queue_ms, row.compute_ms
+        figures = (f"{figure:.2f}" for figure in (row.throughput, *times, row.mean_batch))
+        shared, load = "on" if row.shared_memory else "off", f"{row.concurrency or row.request_rate:g}"
+        mark = "" if row.steady else UNSTEADY
+        show(LINE.format(row.input, shared, load, *figures, row.requests, f"{row.spread:.0%}", mark))
+    if not all(row.steady for row in rows):
+        say(f"{UNSTEADY.strip()} Its windows differ by over {STEADY_SPREAD:.0%}; raise --seconds for a firm figure")
     if options.json:
         print(json.dumps(list(map(vars, rows))))
     if options.out:
@@ -180,6 +207,8 @@ def _checked_photos(given: Sequence[Path]) -> Sequence[Path]:
 def _check_options(options: argparse.Namespace, photos: Sequence[Path]) -> None:
     if "," in (options.url or ""):
         raise BadInput(f"perf_analyzer loads one server, and --url is {options.url}; give one address")
+    if not options.url and serving.tls_option(options):
+        raise BadInput("TLS is for a running server; add --url, or leave it out")
     if options.print_command:
         if options.out or options.plot or options.json:
             raise BadInput("--print-command measures nothing; leave it out, or leave out --out, --plot and --json")

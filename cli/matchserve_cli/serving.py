@@ -16,6 +16,7 @@ from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
 from matchserve_runtime.store.repository import Role, version_folder
 
 if TYPE_CHECKING:
+    from matchserve import Tls
     from matchserve.matcher import Matcher
 
 SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
@@ -64,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_client_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--triton", action="store_true", help="start a private Triton (default: run in this process)")
     group = parser.add_argument_group("with --url, which may list several servers between commas")
-    group.add_argument("--tls", action="store_const", const=True, help="encrypt and check the server, as --tls-* do")
-    for name, meaning in TLS_FILES.items():
-        group.add_argument(f"--tls-{name}", type=user_path, metavar="FILE", help=meaning)
+    add_tls_arguments(group)
     group.add_argument("--tls-server-name", metavar="NAME", help="on its certificate (default: the first host)")
     group.add_argument(
         "--header",
@@ -80,10 +79,21 @@ def add_client_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def client_options(options: argparse.Namespace) -> dict[str, Any]:
-    """`Client`'s keyword arguments."""
+def add_tls_arguments(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--tls", action="store_const", const=True, help="encrypt and check the server, as --tls-* do")
+    for name, meaning in TLS_FILES.items():
+        group.add_argument(f"--tls-{name}", type=user_path, metavar="FILE", help=meaning)
+
+
+def tls_option(options: argparse.Namespace) -> "bool | Tls":
     from matchserve import Tls
 
+    files = {name.removeprefix("tls_"): value for name in TLS_FLAGS if (value := getattr(options, name, None))}
+    return Tls(**files) if files else bool(options.tls)
+
+
+def client_options(options: argparse.Namespace) -> dict[str, Any]:
+    """`Client`'s keyword arguments."""
     if options.url is None:
         if flag := next((name for name in CLIENT_FLAGS if getattr(options, name) is not None), None):
             raise BadInput(f"--{flag.replace('_', '-')} is for a running server; add --url, or leave it out")
@@ -92,8 +102,7 @@ def client_options(options: argparse.Namespace) -> dict[str, Any]:
     if options.triton:
         raise BadInput("--triton starts a private server, and --url calls a running one; leave out one of the two")
     chosen = _given(options, ["timeout", "trusted_network", "reconnect_seconds"])
-    tls = {name.removeprefix("tls_"): value for name, value in _given(options, TLS_FLAGS).items()}
-    return chosen | {"tls": Tls(**tls) if tls else bool(options.tls), "headers": _headers(options.header or [])}
+    return chosen | {"tls": tls_option(options), "headers": _headers(options.header or [])}
 
 
 def _given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:

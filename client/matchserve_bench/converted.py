@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from matchserve import Client, InputError
+from matchserve import Client, InputError, Tls
 from matchserve.tensors import as_inputs
 from matchserve.transport.connection import Connection
 from matchserve.transport.protocol import Tensors
@@ -34,6 +34,8 @@ class ConvertedBenchmark(Series):
         model: The model's name.
         sample: An array for each input. By default they are random, of the usual shapes with the fewest rows.
         concurrencies: The numbers of requests in flight. By default, up to 4 on a CPU and 64 on a GPU.
+        rates: In place of those, requests a second. They arrive at random, answered or not.
+        tls: As for `Client`, without a server's name.
         shared_memory: Whether to measure without it (False), with it (True) or both.
         seconds: Roughly how long to measure each row for.
         timeout: The seconds that one request may take.
@@ -53,15 +55,17 @@ class ConvertedBenchmark(Series):
         seconds: float = 6,
         timeout: float = 600,
         analyzer: PerfAnalyzer | None = None,
+        rates: Sequence[float] = (),
+        tls: bool | Tls = False,
     ) -> None:
-        with contextlib.closing(Connection(url, reconnect_seconds=0)) as server:
+        with contextlib.closing(Connection(url, tls=tls, reconnect_seconds=0)) as server:
             config = server.ask("ModelConfig", Deadline(timeout), model, name=model).config
             types = {name: one.dtype for name, one in server.inputs(model, Deadline(timeout)).items()}
         usual = json.loads(config.parameters[USUAL_REQUEST_PARAMETER].string_value or "{}")
         if sample is None and not usual:
             raise BadInput(f"an earlier matchserve converted {model}, so its usual shapes are not known; {GIVE_SAMPLE}")
         request = as_inputs(_made_up(usual, types) if sample is None else sample, types, model)
-        with Client(url, timeout=timeout) as client:
+        with Client(url, timeout=timeout, tls=tls) as client:
             try:
                 client.infer(model, request)
             except InputError as error:
@@ -82,7 +86,7 @@ class ConvertedBenchmark(Series):
 
         computed_by = usual.get("computed_by", config.backend or config.platform)
         on_cpu = any(group.kind == group.KIND_CPU for group in config.instance_group)
-        super().__init__(url, [workload], on_cpu, concurrencies, shared_memory, seconds, timeout, analyzer)
+        super().__init__(url, [workload], on_cpu, concurrencies, shared_memory, seconds, timeout, analyzer, rates, tls)
         shapes = {name: list(array.shape) for name, array in request.items()}
         batching = f"batched up to {config.max_batch_size} rows" if config.max_batch_size else "not batched"
         described = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in shapes.items())
@@ -95,9 +99,9 @@ class ConvertedBenchmark(Series):
         }
 
 
-def served_converted(url: str, timeout: float) -> tuple[list[str], list[str]]:
+def served_converted(url: str, timeout: float, tls: bool | Tls = False) -> tuple[list[str], list[str]]:
     """The server's converted models, and those that match images."""
-    with contextlib.closing(Connection(url, reconnect_seconds=0)) as server:
+    with contextlib.closing(Connection(url, tls=tls, reconnect_seconds=0)) as server:
         return server.models_with_role(CONVERTED, Deadline(timeout)), server.models_with_role(
             "match", Deadline(timeout)
         )

@@ -24,7 +24,9 @@ def plot_rows(rows: Sequence[Row], title: str, path: Path) -> None:
         for shared in STYLES:
             if curve := [row for row in rows if (row.input, row.shared_memory) == (kind, shared)]:
                 _draw(axes, curve)
-        axes.set_title(f"From {kind}; numbers give the concurrency", size=10)
+        load = "concurrency" if rows[0].concurrency else "request rate"
+        hollow = "" if all(row.steady for row in rows if row.input == kind) else "\nHollow points had a wide spread"
+        axes.set_title(f"From {kind}; numbers give the {load}{hollow}", size=10)
         axes.set(
             xlabel=f"Throughput ({'requests' if kind == 'tensors' else 'pairs'}/s)",
             ylabel="Latency (ms): median, with a bar up to p99",
@@ -45,6 +47,15 @@ def _draw(axes: Axes, curve: Sequence[Row]) -> None:
     axes.vlines(throughputs, medians, [row.p99_ms for row in curve], color=colour, alpha=0.3, linewidth=3)
     for row in curve:
         point = row.throughput, row.p50_ms
+        if not row.steady:
+            axes.hlines(row.p50_ms, min(row.window_throughputs), max(row.window_throughputs), colour, "dotted")
+            axes.plot(*point, color=colour, marker=marker, markersize=7, markerfacecolor="white")
         axes.annotate(
-            str(row.concurrency), point, offset, textcoords="offset points", ha="center", color=colour, size=9
+            f"{row.concurrency or row.request_rate:g}",
+            point,
+            offset,
+            textcoords="offset points",
+            ha="center",
+            color=colour,
+            size=9,
         )

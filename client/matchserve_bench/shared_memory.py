@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from matchserve import Tls
 from matchserve.errors import CallerRefused, MatchserveError
 from matchserve.transport.connection import Connection
 from matchserve.transport.retries import Deadline
@@ -18,8 +19,8 @@ FOLDER = Path("/dev/shm")
 
 
 class SharedMemory(Connection):
-    def __init__(self, url: str, timeout: float) -> None:
-        super().__init__(url, reconnect_seconds=0)
+    def __init__(self, url: str, timeout: float, tls: bool | Tls = False) -> None:
+        super().__init__(url, tls=tls, reconnect_seconds=0)
         self._timeout = timeout
 
     def obstacle(self, models: Sequence[str]) -> str | None:

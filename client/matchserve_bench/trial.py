@@ -11,6 +11,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from matchserve import Tls
+from matchserve_bench import server_statistics
 from matchserve_bench.perf_analyzer import PerfAnalyzer
 from matchserve_bench.shared_memory import SharedMemory
 from matchserve_bench.workloads import Workload
@@ -24,6 +26,8 @@ WINDOWS, ANY_SPREAD = 3, 1_000_000_000
 MOST_WINDOW_BYTES = 2**30
 # Relative, because perf_analyzer names the reports on an ensemble's steps by putting a prefix on this.
 REPORT = "report.csv"
+# A row whose windows differ by more than this share of its throughput is marked.
+STEADY_SPREAD = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Row:
 
     input: str
     shared_memory: bool
-    concurrency: int
+    # One of this and `request_rate` is None.
+    concurrency: int | None
     throughput: float
     mean_ms: float
     p50_ms: float
@@ -41,21 +46,33 @@ class Row:
     p99_ms: float
     requests: int
     window_throughputs: list[float]
+    request_rate: float | None
+    # These are the server's means for a request.
+    queue_ms: float
+    compute_ms: float
+    mean_batch: float
+    spread: float
+    steady: bool
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One input at one concurrency."""
+    """One input at one concurrency, or without one, with requests that arrive at random, `rate` a second."""
 
     analyzer: PerfAnalyzer
     url: str
     workload: Workload
     input_file: Path
     shared_memory: bool
-    concurrency: int
+    concurrency: int | None
     seconds: float
     # The pairs a second that are expected. By default, those of a lone request.
     rate: float | None = None
+    tls: bool | Tls = False
+
+    @property
+    def load(self) -> str:
+        return f"concurrency {self.concurrency}" if self.concurrency else f"{self.rate:g} requests a second"
 
     @property
     def window_requests(self) -> int:
@@ -63,11 +80,19 @@ class Trial:
         requests = (self.rate or 1 / self.workload.seconds) * (self.seconds / WINDOWS - 0.5)
         if not self.shared_memory:
             requests = min(requests, MOST_WINDOW_BYTES / self.workload.request_bytes)
-        return max(int(requests), self.concurrency, 2)
+        return max(int(requests), self.concurrency or 0, 2)
 
     def load_options(self) -> list[str]:
+        if not self.concurrency:
+            return [f"--request-rate-range={self.rate:.3f}", "--request-distribution=poisson", "--async"]
         # With more threads, such as the default of one a request, a short run often has only about four that send.
         return [f"--concurrency-range={self.concurrency}", "--async", "--max-threads=4"]
+
+    def tls_options(self) -> list[str]:
+        tls = self.tls if isinstance(self.tls, Tls) else Tls()
+        files = {"root-certifications": tls.ca, "certificate-chain": tls.cert, "private-key": tls.key or tls.cert}
+        given = [f"--ssl-grpc-{name}-file={Path(x).expanduser().absolute()}" for name, x in files.items() if x]
+        return ["--ssl-grpc-use-ssl", *given] if self.tls else []
 
     def command(self) -> list[str]:
         return [
@@ -79,6 +104,7 @@ class Trial:
             *([f"-b{self.workload.rows}"] if self.workload.rows > 1 else []),
             *([f"--output-shared-memory-size={self.workload.output_bytes}"] if self.workload.output_bytes else []),
             *self.load_options(),
+            *self.tls_options(),
             "--measurement-mode=count_windows",
             f"--measurement-request-count={self.window_requests}",
             f"--stability-percentage={ANY_SPREAD}",
@@ -89,9 +115,11 @@ class Trial:
 
     def measure(self, request_timeout: float) -> Row:
         with tempfile.TemporaryDirectory(prefix="matchserve-bench-") as scratch, contextlib.ExitStack() as held:
+            model = self.workload.triton_model
+            server = held.enter_context(contextlib.closing(SharedMemory(self.url, request_timeout, self.tls)))
             if self.shared_memory:
-                server = held.enter_context(contextlib.closing(SharedMemory(self.url, request_timeout)))
-                held.enter_context(server.reserved(self.workload.triton_model))
+                held.enter_context(server.reserved(model))
+            before = server_statistics.totals(server, model, request_timeout)
             # The requests in flight after the last window are waited for too.
             status, log = self._execute(scratch, self.seconds + (WINDOWS + 1) * request_timeout)
             report = Path(scratch, REPORT)
@@ -100,12 +128,13 @@ class Trial:
             if failed or status != 0 or not report.exists():
                 cause = failed[1] if failed else " ".join(log.strip().splitlines()[-3:])
                 raise Failure(
-                    f"perf_analyzer failed on {self.workload.triton_model} at concurrency {self.concurrency} "
+                    f"perf_analyzer failed on {model} at {self.load} "
                     f"(status {status}): {cause}; check the server's log, or run it yourself with --print-command"
                 )
             if warning := re.search(r"Perf Analyzer is not able to keep up.*", log):
-                logging.getLogger(__name__).warning("At concurrency %d: %s", self.concurrency, warning[0])
-            return self._row(report.read_text("utf-8"), log)
+                logging.getLogger(__name__).warning("At %s: %s", self.load, warning[0])
+            split = server_statistics.split(server_statistics.totals(server, model, request_timeout) - before)
+            return self._row(report.read_text("utf-8"), log, split)
 
     def _execute(self, folder: str, limit: float) -> tuple[int, str]:
         environment = os.environ | search_paths({}) | self.analyzer.environment
@@ -128,7 +157,7 @@ class Trial:
             except subprocess.TimeoutExpired as error:
                 windows = len(re.findall(rb"Pass \[\d+\] throughput", error.output or b""))
                 raise Failure(
-                    f"the server at {self.url} did not finish concurrency {self.concurrency} within {limit:g} s "
+                    f"the server at {self.url} did not finish {self.load} within {limit:g} s "
                     f"({windows} of {WINDOWS} windows were measured); check its log, or allow a longer --timeout"
                 ) from error
             finally:
@@ -138,19 +167,26 @@ class Trial:
                         os.killpg(process.pid, signal.SIGKILL)
         return process.returncode, log
 
-    def _row(self, report: str, log: str) -> Row:
+    def _row(self, report: str, log: str, split: server_statistics.Split) -> Row:
         try:
             (columns,) = csv.DictReader(report.splitlines())
             latencies = [int(columns[f"{name} latency"]) / 1000 for name in ("Avg", "p50", "p90", "p95", "p99")]
             windows = re.findall(r"Pass \[\d+\] throughput: (\S+)", log)[-WINDOWS:]
+            rates = [float(rate) / self.workload.rows for rate in windows]
+            throughput = float(columns["Inferences/Second"]) / self.workload.rows
+            spread = (max(rates) - min(rates)) / throughput
             return Row(
                 input=self.workload.kind,
                 shared_memory=self.shared_memory,
                 concurrency=self.concurrency,
-                throughput=float(columns["Inferences/Second"]) / self.workload.rows,
+                throughput=throughput,
                 **dict(zip(("mean_ms", "p50_ms", "p90_ms", "p95_ms", "p99_ms"), latencies, strict=True)),
                 requests=int(re.findall(r"Request count: (\d+)", log)[0]),
-                window_throughputs=[float(rate) / self.workload.rows for rate in windows],
+                window_throughputs=rates,
+                request_rate=None if self.concurrency else self.rate,
+                **split._asdict(),
+                spread=spread,
+                steady=spread <= STEADY_SPREAD,
             )
         except (LookupError, TypeError, ValueError) as error:
             raise Failure(

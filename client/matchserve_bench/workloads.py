@@ -5,7 +5,7 @@ import json
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ from matchserve import Client, Matches
 from matchserve.files import replacing
 from matchserve.images import encode
 from matchserve.transport.protocol import Tensors
+from matchserve.transport.retries import Deadline
 from matchserve_runtime.files import digest
 from matchserve_runtime.settings import EXTRACTION, MATCHING, NONE
 from matchserve_runtime.store.repository import Role
+
+CACHED = "cached"
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,21 @@ def of_features(client: Client, model: str | None, photos: Sequence[Path], setti
     return Workload("features", Role.FEATURES.model_name(matches.model), tensors, matching, matches, seconds)
 
 
-WORKLOADS = {"images": of_images, "features": of_features}
+def of_cached(client: Client, model: str | None, photos: Sequence[Path], settings: Mapping[str, Any]) -> Workload:
+    """The features go to the server's cache once, and each request holds only their two keys."""
+    features, server = of_features(client, model, photos, settings), client._transport()
+    assert features.matches is not None
+    cached = Role.CACHED.model_name(features.matches.model)
+    parameters = {name: str(x) for name, x in features.parameters.items()}
+    batch = {name: tensor[None] for name, tensor in features.tensors.items()}
+    keys = server.infer(cached, batch | {"keys": np.array([[b"", b""]], object)}, parameters, Deadline(client._timeout))
+    start = time.perf_counter()
+    server.infer(cached, {"keys": keys["cached_keys"]}, parameters, Deadline(client._timeout))
+    tensors, seconds = {"keys": keys["cached_keys"][0]}, time.perf_counter() - start
+    return replace(features, kind=CACHED, triton_model=cached, tensors=tensors, seconds=seconds)
+
+
+WORKLOADS = {"images": of_images, "features": of_features, CACHED: of_cached}
 
 
 def _warm(call: Callable[[], Matches]) -> tuple[Matches, float]:

@@ -12,7 +12,7 @@ labels:
       app.kubernetes.io/name: matchserve
     includeSelectors: true
 
-# Where you pushed the result of `docker build --target nvidia .`
+# Where you pushed the result of `docker build --target pip .`
 images:
   - name: matchserve
     newName: registry.example.com/matchserve
@@ -23,4 +23,5 @@ configMapGenerator:
   - name: matchserve
     literals:
       - PRESET=sift
-      - BACKEND=tensorrt
+      # tensorrt, the stock backend, needs the image of `--target nvidia`.
+      - BACKEND=python

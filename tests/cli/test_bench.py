@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +25,10 @@ from matchserve_bench.trial import Trial
 from matchserve_cli import bench
 from matchserve_cli.main import parser
 from matchserve_runtime.errors import BadInput, Failure
+from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, ServerTls, free_port
+from matchserve_server.launch.search_paths import package_folder
 from matchserve_server.launch.server import running_server
+from support.certificates import self_signed
 from support.running import matchserve
 
 SLOW_SECONDS = 1.1
@@ -102,6 +107,9 @@ def test_features_against_a_running_server(quick, url, client, pair, tmp_path):
     for row in rows:
         assert 0 < row["p50_ms"] <= row["p90_ms"] <= row["p95_ms"] <= row["p99_ms"]
         assert min(row["window_throughputs"]) <= row["throughput"] <= max(row["window_throughputs"])
+        # A request's time in the server is a part of its latency, though the two are averaged over different spans.
+        assert 0 < row["queue_ms"] + row["compute_ms"] < 3 * row["mean_ms"]
+        assert 1 <= row["mean_batch"] <= 2
     # Beside the rows' own, there are two trial requests and those that no window counted.
     assert answered(url, "sift_features") - before >= sum(row["requests"] for row in rows) + 2
 
@@ -120,6 +128,54 @@ def test_the_sample_pair_on_a_private_server(quick, sift_repository):
     title, _, *lines = result.stdout.splitlines()
     assert re.fullmatch(r"sift \(onnxruntime fp32\): \d+ matches between 200 and 200 keypoints", title)
     assert [line.split()[:3] for line in lines] == [["images", "on", "1"], ["images", "on", "2"]]
+
+
+def test_cached_features_at_a_rate_over_tls(quick, builds, tmp_path, capsys):
+    self_signed(tmp_path, "both", "IP:127.0.0.1")
+    cert, key = tmp_path / "both.crt", tmp_path / "both.key"
+    endpoints = Endpoints(LOOPBACK, free_port(), None, None, ServerTls(cert, key, cert))
+    only = ["sift_extract", "sift_features", "sift_cached"]
+    with running_server(builds.of("sift").repository, endpoints, only=only) as server:
+        tls = f"--tls-ca={cert}", f"--tls-cert={cert}", f"--tls-key={key}"
+        run_here(*quick, "--url", server.url, *tls, "--input=cached", "--rate=10", "--json")
+    (row,) = json.loads(capsys.readouterr().out)
+    assert (row["input"], row["request_rate"], row["concurrency"], row["shared_memory"]) == ("cached", 10, None, False)
+    assert row["requests"] > 10
+    assert row["compute_ms"] > 0
+
+
+def test_a_row_with_a_wide_spread_is_marked(slow_runs, tmp_path, capsys):
+    row = slow_runs["sound"].result()
+    assert row.steady == (row.spread <= 0.25)
+    rows = [replace(row, spread=0.1, steady=True), replace(row, concurrency=2, spread=1.0, steady=False)]
+    series = SimpleNamespace(title="", unit="pairs", measure=lambda: rows)
+    bench._print_rows(parser().parse_args(["bench", f"--plot={tmp_path / 'rows.svg'}"]), series)
+    printed = capsys.readouterr()
+    assert [line.endswith("*") for line in printed.out.splitlines()[2:4]] == [False, True]
+    assert "raise --seconds" in printed.err
+    assert "Hollow points" in (tmp_path / "rows.svg").read_text()
+
+
+def test_perf_analyzer_becomes_a_command_that_gives_way_to_a_real_one(analyzer, tmp_path, monkeypatch):
+    for folder in "bin", "matchserve", "real":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "matchserve/perf_analyzer").symlink_to(analyzer.parent.parent)
+    python, real = tmp_path / "bin/python", tmp_path / "real/perf_analyzer"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setenv("PATH", f"{python.parent}:{real.parent}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    run_here("--install")
+
+    def version():
+        return subprocess.check_output(["perf_analyzer", "--version"], stderr=subprocess.STDOUT, text=True)
+
+    assert "Perf Analyzer Version" in version()
+    real.write_text("#!/bin/sh\necho Perf Analyzer Version of the system\n")
+    real.chmod(0o755)
+    # Where the package is installed, that is the real one.
+    assert "of the system" in version() or package_folder("perf_analyzer")
 
 
 def test_the_printed_command_runs(quick, url, tmp_path, capsys):
@@ -147,6 +203,7 @@ def test_a_slow_model_gives_a_row(slow_runs):
     row = slow_runs["sound"].result()
     assert row.requests >= 6
     assert row.p50_ms >= SLOW_SECONDS * 1000
+    assert (row.compute_ms >= SLOW_SECONDS * 1000 > row.queue_ms, row.mean_batch) == (True, 1)
     # The first request may start before the first window does.
     assert 0 < row.throughput <= row.requests / ((row.requests - 1) * SLOW_SECONDS)
 
@@ -238,6 +295,9 @@ def test_it_says_how_to_install_one_that_runs(glibc, wheel, analyzer, tmp_path, 
     [
         (["--concurrency=0,1"], "such as 1,4,16"),
         (["--concurrency=1:4"], "such as 1,4,16"),
+        (["--rate=0"], "give requests a second"),
+        (["--rate=1", "--concurrency=1"], "not allowed with"),
+        (["--tls"], "add --url"),
         (["--seconds=nan"], "give a number above 0"),
         (["--url=localhost:1,localhost:2"], "give one address"),
         (["--out=."], "is a folder"),

@@ -55,11 +55,12 @@ def test_a_server_follows_its_build_in_the_same_image_and_on_loopback(every, pre
 
 def test_the_variables_reach_the_build_as_they_were_typed(every):
     usual = parser().parse_args(every["builder"]["command"])
-    assert (usual.preset, usual.backend, usual.weights) == ("sift", "tensorrt", None)
+    assert (usual.preset, usual.backend, usual.weights) == ("sift", "python", None)
+    assert every["builder"]["build"]["target"] == "pip"
     folder = "/my weights: é"
-    builder = services("config", PRESET="lightglue-disk", BACKEND="python", IMAGE="pip", WEIGHTS=folder)["builder"]
+    builder = services("config", PRESET="lightglue-disk", BACKEND="tensorrt", IMAGE="nvidia", WEIGHTS=folder)["builder"]
     options = parser().parse_args(builder["command"])
-    assert (options.preset, options.backend, builder["build"]["target"]) == ("lightglue-disk", "python", "pip")
+    assert (options.preset, options.backend, builder["build"]["target"]) == ("lightglue-disk", "tensorrt", "nvidia")
     assert [volume["source"] for volume in builder["volumes"] if volume["target"] == str(options.weights)] == [folder]
 
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import shutil
 import subprocess
 import time
 from urllib.parse import urlencode
@@ -15,9 +16,10 @@ from matchserve import Client
 from matchserve_cli.main import parser
 from matchserve_server.launch.endpoints import LOOPBACK, free_port
 from matchserve_server.launch.supervisor import DRAIN_SECONDS
-from support.containers import here, output_of, serving, tool
+from support.containers import TOOLS, here, output_of, serving, tool
 from support.running import ROOT, all_at_once, matchserve
 
+ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
 (RULE,) = yaml.safe_load((ROOT / "deploy/prometheus-adapter.yaml").read_bytes())["rules"]["custom"]
 
 
@@ -63,7 +65,7 @@ def test_the_objects_name_each_other(objects, pod):
     assert ports == {name: getattr(served, f"{name}_port") for name in ("http", "grpc", "metrics")}
     assert all(port["port"] == ports[port["targetPort"]] for port in service["ports"])
     built = parser().parse_args(build_arguments(pod, objects["ConfigMap"]["data"]))
-    assert (built.repository, built.backend) == (served.repository, "tensorrt")
+    assert (built.repository, built.backend) == (served.repository, "python")
     pause = int(server["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > pause + DRAIN_SECONDS
 
@@ -79,9 +81,9 @@ def get(port, path):
 
 
 @pytest.fixture(scope="module")
-def replica(pod, tmp_path_factory):
+def replica(pod, objects, tmp_path_factory):
     models = tmp_path_factory.mktemp("replica")
-    built = matchserve(*here(build_arguments(pod, {"PRESET": "sift", "BACKEND": "python"}), models))
+    built = matchserve(*here(build_arguments(pod, objects["ConfigMap"]["data"]), models))
     assert "Installed sift" in built.stdout, built.stderr
     with serving(pod["containers"][0]["args"], models) as ports:
         yield ports
@@ -110,7 +112,7 @@ def ask_prometheus(replica, tmp_path):
     """Gives a function that waits until a query has a result."""
     target = {"targets": [f"{LOOPBACK}:{replica.metrics}"], "labels": {"namespace": "default", "pod": "one"}}
     job = {"job_name": "pods", "scrape_interval": "200ms", "static_configs": [target]}
-    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump({"scrape_configs": [job], "rule_files": [str(ALERTS)]}))
     port = free_port()
 
     def ask(query):
@@ -148,3 +150,35 @@ def test_the_autoscalers_metric_is_zero_at_rest_and_rises_with_a_queue(replica, 
     (busy,) = ask_prometheus(f"{query} > 0")
     # No more can wait than were sent.
     assert float(busy["value"][1]) < 8
+
+
+def test_every_panel_of_the_dashboard_has_data(replica, ask_prometheus, small):
+    """Prometheus would not start with a rule that it cannot read."""
+    panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_bytes())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"] if "nv_gpu" not in target["expr"]]
+    assert len(queries) > 10
+    with Client(f"{LOOPBACK}:{replica.grpc}") as client:
+        features = [client.extract(grey, "sift") for grey in small]
+        ask_prometheus("matchserve_keypoints_count")
+        for _ in range(2):
+            list(client.match_many([features] * 40, "sift"))
+            client.match(*small, "sift")
+            # A rate needs a series to have been scraped before it rises.
+            ask_prometheus("count_over_time(matchserve_matches_count[1m]) > 1")
+    for query in queries:
+        filled = re.sub(r"\$(build|instance)", ".*", query).replace("$__rate_interval", "1m")
+        ask_prometheus(f"({filled}) >= 0")
+    served = set(re.findall(r"^\w+", get(replica.metrics, "/metrics")[1], re.MULTILINE))
+    assert set(re.findall(r"\b(?:matchserve|nv)_\w+", ALERTS.read_text("utf-8"))) <= served
+    manual = (ROOT / "docs/reference/metrics.md").read_text("utf-8")
+    ours = {re.sub("_(bucket|sum|count)$", "", name) for name in served if name.startswith("matchserve_")}
+    assert set(re.findall(r"`(matchserve_\w+)", manual)) == ours
+    assert re.findall(r"`(Matchserve\w+)", manual) == re.findall(r"alert: (\w+)", ALERTS.read_text("utf-8"))
+
+
+def test_each_alert_fires_on_its_trouble_and_not_on_a_sound_server():
+    # conda-forge's Prometheus comes without it, so `make dev` cannot install it.
+    if not (shutil.which("promtool") or (TOOLS / "promtool").exists()):
+        pytest.skip("promtool is not on PATH; Debian's package prometheus has it")
+    output_of("promtool", "check", "rules", ALERTS)
+    output_of("promtool", "test", "rules", "tests/project/alerts_test.yaml")
