@@ -47,9 +47,9 @@ def best_turn(pipeline: Pipeline, upright: Attempt) -> Attempt:
     except BadInput:
         # A user's own model may refuse the other sizes.
         return upright
-    counts = {turns: _coherence(pair).matches for turns, pair in matched.items()}
-    best = max(counts, key=counts.__getitem__, default=0)
-    if best and clearly_beats(counts[best], _coherence(upright.matched).matches, _fewer_keypoints(upright.matched)):
+    found, before = {turns: _coherence(pair) for turns, pair in matched.items()}, _coherence(upright.matched)
+    best = max(found, key=lambda turns: found[turns].matches, default=0)
+    if best and _wins(found[best], before, _fewer_keypoints(upright.matched)):
         return upright._replace(second=seconds[best], matched=matched[best], turns=best)
     return upright
 
@@ -58,6 +58,12 @@ def turned(photo: Photo, turns: int, settings: Settings) -> Photo:
     """As with EXIF's turn, a resize to a width and a height applies to the turned picture."""
     size, photo = photo.view.size, photo.turned(turns)
     return _resized(photo, size, settings) if len(settings.resize) == 2 and size != photo.view.size else photo
+
+
+def _wins(turn: Coherence, upright: Coherence, fewer_keypoints: int) -> bool:
+    """Where the upright matches themselves show a turn, it need only give more of them."""
+    is_shown = clearly_beats(upright.turned, upright.matches - upright.turned, fewer_keypoints)
+    return turn.matches > upright.matches if is_shown else clearly_beats(turn.matches, upright.matches, fewer_keypoints)
 
 
 def _is_good(matched: tuple[Matched, Matched], sample: int) -> bool:

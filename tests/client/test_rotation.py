@@ -66,20 +66,31 @@ def gpu_client(builds, tmp_path_factory):
 @pytest.mark.parametrize("model", GPU_MODELS)
 def test_every_learned_preset_on_whole_photos(gpu_client, data, model, scene):
     first, second = (data / "sets" / scene / "images" / name for name in NEIGHBOURS[scene])
-    pixels = cv2.imread(str(second))
-    turned = [cv2.imencode(".jpg", np.ascontiguousarray(np.rot90(pixels, turns)))[1].tobytes() for turns in range(4)]
+    # EXIF turns the picture and keeps its pixels. Compressing it afresh would itself move a tenth of a small count.
+    pixels = cv2.imread(str(second), cv2.IMREAD_COLOR_RGB)
+    turned = [encoded(pixels, "JPEG", orientation, quality=95) for orientation in (1, 8, 3, 6)]
     assert_turns_are_undone(gpu_client, model, first, turned, scene)
 
 
-# Of ScanNet's pairs, these two have more coherent matches under a turn, though not clearly.
-@pytest.mark.parametrize("index", [0, 7])
-def test_a_hard_upright_pair_keeps_the_authors_matches(client, data, index):
+def scannet_pair(client, data, index):
     names = (data / "scannet/pairs.txt").read_text().splitlines()[index].split()[:2]
     pair = (data / "scannet/images" / name for name in names)
     matches = client.match(*pair, "superglue-indoor", resize=(640, 480), resize_filter="linear")
-    expected = stored_ends(data / "scannet/reference" / f"{index:02}.npz")
+    return matches, stored_ends(data / "scannet/reference" / f"{index:02}.npz")
+
+
+def test_a_hard_upright_pair_keeps_the_authors_matches(client, data):
+    """It has more coherent matches under a turn, though not clearly."""
+    matches, expected = scannet_pair(client, data, 0)
     assert (matches.is_weak, matches.turns) == (True, 0)
     assert agreement(rescaled(ends(matches), matches.image_size0, (640, 480)), expected, 0.5) == (len(expected), 0)
+
+
+def test_a_pair_whose_upright_matches_show_a_turn_is_turned(client, data):
+    """By the true pose, its two cameras look down on one spot from opposite sides."""
+    matches, upright = scannet_pair(client, data, 7)
+    assert matches.turns == 2
+    assert len(matches) > 1.5 * len(upright)
 
 
 def test_every_caller_is_told_of_the_turn(client, url, tiny, tmp_path):

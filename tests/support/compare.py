@@ -57,12 +57,11 @@ def brute_force_ratio_test(features0, features1, ratio=0.8):
 
 
 def scannet_totals(client, model, data, pixels):
-    """At the default rotation, under which these hard pairs must stay upright."""
+    """The authors try no turns."""
 
     def match(*names):
-        return client.match(
-            *(data / "scannet" / "images" / name for name in names), model, resize=(640, 480), resize_filter="linear"
-        )
+        pair = (data / "scannet" / "images" / name for name in names)
+        return client.match(*pair, model, resize=(640, 480), resize_filter="linear", rotation="none")
 
     return scannet_totals_of(match, data, pixels)
 
