@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -14,6 +14,7 @@ from matchserve_runtime.description import takes_masks
 from matchserve_runtime.devices import Lane, Mark, Pending
 from matchserve_runtime.devices.foreign import Foreign
 from matchserve_runtime.errors import BadInput
+from matchserve_runtime.extractors.sift import RootSift
 from matchserve_runtime.features import Features, over_the_limit
 from matchserve_runtime.imaging.photos import Photo
 from matchserve_runtime.imaging.views import View, view_of
@@ -112,6 +113,9 @@ class Extraction:
     def enqueue(self, tasks: Sequence[Task], work: Work) -> None:
         """Gives each task its outcome. The device's own files go first, while the host's threads decode the rest."""
         tasks = [task for task in tasks if not task.outcome]
+        if isinstance(sift := self._model.host_detector, RootSift):
+            self._detect_in_threads(sift, tasks, work)
+            return
         decoding = {task: self._decoders.submit(self._decode, task.photo) for task in tasks if not task.scanned}
         on_device = ([task for task in tasks if isinstance(task.scanned, kind)] for kind in (Scanned, Foreign))
         for kind in *on_device, list(decoding):
@@ -119,6 +123,21 @@ class Extraction:
                 sources = {task: self._source(task, decoding.pop(task, None), work) for task in group}
                 if usable := {task: source for task, source in sources.items() if source}:
                     self._extract(usable, work)
+
+    def _detect_in_threads(self, sift: RootSift, tasks: Sequence[Task], work: Work) -> None:
+        """Much of OpenCV's SIFT runs on one core, so several photos run side by side."""
+
+        def detect(task: Task, decoding: Future[Array]) -> Features:
+            return sift.extract(decoding.result(), task.settings, task.photo.mask)
+
+        # The threads take their work in order, so no detection waits for a decoding that has not begun.
+        decodings = [self._decoders.submit(task.photo.decode, colour=False) for task in tasks]
+        detections = [self._decoders.submit(detect, *job) for job in zip(tasks, decodings, strict=True)]
+        with self._timers.timing(DECODE):
+            wait(decodings)
+        for task, detection in zip(tasks, detections, strict=True):
+            with _failing_alone(task), self._timers.timing(EXTRACT):
+                task.outcome = work.lease.upload(detection.result(), self._model.device.compute)
 
     def _left_to_device(self, view: View) -> bool:
         return self._network is not None and self._staging.renders(view)
@@ -133,7 +152,7 @@ class Extraction:
         if decoding is None:
             assert task.scanned
             return Source(task.scanned, task.photo.view, task.photo.mask)
-        try:
+        with _failing_alone(task):
             with self._timers.timing(DECODE):
                 pixels, view = decoding.result()
             if detector := self._model.host_detector:
@@ -143,11 +162,6 @@ class Extraction:
                 task.outcome = work.lease.upload(features, self._model.device.compute)
             elif _is_blank(pixels):
                 task.outcome = self._empty(task, work)
-        except BadInput as error:
-            # A new one, since its traceback would keep the pixels until every batch had been answered.
-            task.outcome = type(error)(*error.args)
-        except Exception as error:
-            task.outcome = error
         return None if task.outcome else Source(pixels, view, task.photo.mask)
 
     def _extract(self, sources: dict[Task, Source], work: Work) -> None:
@@ -190,6 +204,17 @@ class Extraction:
     def _empty(self, task: Task, work: Work) -> Slot:
         nothing = Features.none(self._model.manifest.descriptor_width, task.photo.view.size)
         return work.lease.upload(nothing, self._model.device.compute)
+
+
+@contextlib.contextmanager
+def _failing_alone(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        # A new one, since its traceback would keep the pixels until every batch had been answered.
+        task.outcome = type(error)(*error.args)
+    except Exception as error:
+        task.outcome = error
 
 
 def _is_blank(image: Array) -> bool:

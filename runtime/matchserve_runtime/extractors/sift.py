@@ -20,6 +20,8 @@ OFFSET = np.float32(0.25)
 # A keypoint's octave holds its layer in the second byte, and in the first -1 for the doubled image.
 IN_DOUBLED_IMAGE = 1 << 8 | 0xFF
 
+_BUDGET = memory.MemoryBudget()
+
 
 @dataclass(frozen=True)
 class RootSift:
@@ -32,8 +34,20 @@ class RootSift:
     by_area: bool = False
 
     def extract(self, image: Array, settings: Settings, mask: Array | None = None) -> Features:
+        """Several threads may call this at once. They take turns if memory is short."""
+        height, width = image.shape
+        needed = image.size * BYTES_PER_PIXEL
+        try:
+            with _BUDGET.reserving(needed):
+                return self._extract(image, settings, mask)
+        except BadInput as error:
+            raise BadInput(
+                f"SIFT at {width}x{height} needs about {needed / 1e9:.0f} GB, more than the server has free; "
+                "ask for a smaller resize"
+            ) from error
+
+    def _extract(self, image: Array, settings: Settings, mask: Array | None) -> Features:
         size = image.shape[1], image.shape[0]
-        _require_memory(size)
         sift = cv2.SIFT.create(contrastThreshold=settings.keypoint_threshold)
         found = sift.detect(image)
         fields = [(*point.pt, point.angle, point.size, point.response) for point in found]
@@ -56,12 +70,3 @@ class RootSift:
 BY_AREA = "sift-by-area"
 # By a manifest's `detector`. A stored model keeps its ranking, so that new features agree with those stored from it.
 DETECTORS = {"sift": RootSift(), BY_AREA: RootSift(by_area=True)}
-
-
-def _require_memory(size: tuple[int, int]) -> None:
-    needed = size[0] * size[1] * BYTES_PER_PIXEL
-    if needed > memory.free_bytes():
-        raise BadInput(
-            f"SIFT at {size[0]}x{size[1]} needs about {needed / 1e9:.0f} GB, more than the server has free; "
-            "ask for a smaller resize"
-        )
