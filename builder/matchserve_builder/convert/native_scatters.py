@@ -76,10 +76,11 @@ def write(op: NodeWriter, node: onnx.NodeProto, data: str, indices: str, largest
         old = op("GatherElements" if by_element else "GatherND", table, targets, **along)
         updates = _reduced(op, old, op.unsqueeze(updates, axis), same, reduction, largest.dtype, axis + 1, opset)
     if not by_row:
-        # Of the updates of one target, all but the last go to the spare entry.
-        own = op.cast(numbers(op.length(indices, axis)), np.int32)
-        rivals = op("Where", same, op.unsqueeze(own, axis), op.constant(0, np.int32))
-        is_last = op("Equal", op.reduce("ReduceMax", rivals, axis + 1, opset), own)
+        # Of the updates of one target, all but the last go to the spare entry. Floats count these exactly.
+        order = op.cast(numbers(op.length(indices, axis)), np.float32)
+        is_later = op("Greater", op.unsqueeze(order, axis), op.unsqueeze(order, axis + 1))
+        rivals = op.reduce("ReduceSum", op.cast(op("And", same, is_later), np.float32), axis + 1, opset)
+        is_last = op("Less", rivals, op.constant(0.5, np.float32))
         targets = op("Where", is_last, targets, op("Sub", op.length(table, axis), op.constant(1)))
     written = op(node.op_type, table, targets, updates, name=node.name, **along)
     return written if by_element else op("Reshape", written, op("Shape", data), allowzero=1)
