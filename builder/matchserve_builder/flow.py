@@ -20,7 +20,7 @@ from matchserve_runtime.errors import BadInput
 from matchserve_runtime.files import cache_folder, digest, write_atomically
 from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import Manifest
-from matchserve_runtime.store.stored import Description
+from matchserve_runtime.store.stored import Description, default_version
 
 Result = TypeVar("Result", Manifest, Conversion)
 
@@ -41,7 +41,7 @@ class Build(ABC, Generic[Result]):
             raise BadInput(f"--precision is {request.precision!r}; choose from {', '.join(DTYPES)}")
         self.request, self.report = request, request.report
         self.name = default_name if request.name is None else request.name
-        self.installer = Installer(repository, self.name, self.has_same_source, request.overwrite)
+        self.installer = Installer(repository, self.name, self.has_same_source, request.overwrite, request.version)
         self.engine = choose_engine(request.engine, request.backend)
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Build(ABC, Generic[Result]):
         self.report(f"Engine: {self.engine.name}, {self.engine.reason}")
         installed = None if self.request.force or self.request.overwrite else self.installer.installed()
         if installed and (self._receipt(installed).exists() or installed.fingerprint == self.fingerprint()):
-            result, outcome = cast("Result", installed), f"{self.name} in {repository} is up to date"
+            result, outcome = cast("Result", installed), f"{self.installer.stored_name} in {repository} is up to date"
         else:
             self.installer.require_allowed()
             result, files = self.make()
@@ -73,6 +73,8 @@ class Build(ABC, Generic[Result]):
         with contextlib.suppress(OSError):
             write_atomically(self._receipt(result), b"")
         self.report(outcome)
+        if default := self.request.version and default_version(repository, self.name):
+            self.report(f"Callers of {self.name} who name no version get version {default}")
         return result
 
     def _receipt(self, result: Description) -> Path:

@@ -113,8 +113,9 @@ class MatchingBuild(Build[Manifest]):
         )
         manifest, fused_contents = fusing.with_kernels(manifest, design.fused, self.report)
         manifest = replace(manifest, backend=stock_backend.backend_for_matcher(manifest, self.report))
-        # The same weights give the same results, whatever folder they are in and however Triton is tuned.
+        # The same weights give the same results, whatever their folder and version, and however Triton is tuned.
         manifest = replace(manifest, fingerprint=digest(manifest.to_json().encode()), weights=self.weights)
+        manifest = replace(manifest, name=self.installer.stored_name)
         manifest = replace(manifest, configs=configs_digest(manifest))
         return manifest, replace(design, contents=design.contents | fused_contents)
 

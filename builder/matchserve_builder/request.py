@@ -17,6 +17,7 @@ class Request:
 
     Attributes:
         name: The model's name in Triton. By default, that of the preset or the file.
+        version: Install a matching model as this version, beside the others.
         engine: "auto", "tensorrt", "tensorrt-rtx" or "onnxruntime".
         precision: "fp16" or "fp32". By default, fp16 for a matching model on TensorRT, and otherwise fp32.
         backend: Triton's backend for the plans: "python", or "tensorrt" for the stock one.
@@ -28,6 +29,7 @@ class Request:
     """
 
     name: str | None = None
+    version: int | None = None
     engine: str = "auto"
     precision: str | None = None
     backend: str = PYTHON_BACKEND

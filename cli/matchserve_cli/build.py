@@ -4,7 +4,7 @@ import argparse
 
 from matchserve_builder.default_model import DEFAULT_PRESET
 from matchserve_cli import exports
-from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path
+from matchserve_cli.common import add_overwrite_option, add_repository_option, user_path, version_number
 from matchserve_runtime.errors import BadInput
 
 
@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder with the authors' .pth files or a hub snapshot (default: download from the Hugging Face hub)",
     )
     parser.add_argument("--name", help="the model's name in Triton (default: the preset's)")
+    parser.add_argument(
+        "--version", type=version_number, metavar="N", help="add this version beside the others; the highest is served"
+    )
     add_repository_option(parser)
     exports.add_engine_options(parser)
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="default: fp16 for TensorRT, else fp32")

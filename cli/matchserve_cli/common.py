@@ -36,6 +36,12 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's own raises on a name like ~draft.jpg
 
 
+def version_number(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a version; give a whole number from 1 up")
+    return int(text)
+
+
 def add_repository_option(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--repository",

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, plugins, serve
+from matchserve_cli import bench, build, convert, doctor, evaluate, match, pairs, plugins, serve, versions
 from matchserve_cli.common import DEFAULT_REPOSITORY, say
 from matchserve_cli.interrupts import unwind_on_signals
 from matchserve_runtime.engines import tf32
@@ -20,6 +20,7 @@ COMMANDS = {
     "convert": convert,
     "plugins": plugins,
     "serve": serve,
+    "versions": versions,
     "match": match,
     "pairs": pairs,
     "eval": evaluate,

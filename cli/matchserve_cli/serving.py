@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from matchserve_builder.default_model import choose_model
-from matchserve_cli.common import add_repository_option, say, user_path
+from matchserve_cli.common import add_repository_option, say, user_path, version_number
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.settings import RESIZE_FILTERS, Settings
 from matchserve_runtime.store.manifest import PYTHON_BACKEND, Manifest
-from matchserve_runtime.store.repository import Role, version_folder
+from matchserve_runtime.store.repository import VERSION_MARK, Role, version_folder
+from matchserve_runtime.store.stored import stored_name
 
 if TYPE_CHECKING:
     from matchserve import Tls
@@ -34,6 +35,9 @@ ROLES_FOR_SETS = (Role.EXTRACT, Role.FEATURES, Role.CACHED, Role.PAD, Role.MATCH
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="NAME", help="default: the only model there is")
+    parser.add_argument(
+        "--model-version", type=version_number, metavar="N", help="from `build --version` (default: the default one)"
+    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--url", metavar="HOST:PORT", help="a running server (default: none is needed)")
     add_repository_option(where)
@@ -152,8 +156,9 @@ def matcher_for(
     from matchserve_server.steps.process import quieten_decoders
 
     if options.url is None:
-        model = model or choose_model(options.repository, options.model, say)
-        if not options.triton and Manifest.read(version_folder(options.repository, model)).backend == PYTHON_BACKEND:
+        model = _stored_model(options, model)
+        folder = version_folder(options.repository, stored_name(options.repository, model))
+        if not options.triton and Manifest.read(folder).backend == PYTHON_BACKEND:
             # This process is ours, so it reads photos as a server's does.
             quieten_decoders()
             with load(model, repository=options.repository, timeout=options.timeout) as matcher:
@@ -168,12 +173,23 @@ def server_for(
     options: argparse.Namespace, roles: Sequence[Role], model: str | None = None, *, shared_memory: bool = False
 ) -> Iterator[tuple[str, str | None]]:
     """The address to call and the model to ask for. A private server loads only `roles` of that model."""
+    from matchserve.versions import pinned
+
     if options.url is not None:
-        yield options.url, options.model
+        yield options.url, pinned(options.model, options.model_version)
         return
     from matchserve_server.launch.server import private_server
 
-    model = model or choose_model(options.repository, options.model, say)
+    model = _stored_model(options, model)
     say(f"Starting a private Triton with {model}; to skip this wait, run `matchserve serve` and pass --url")
     with private_server(options.repository, model, roles, shared_memory=shared_memory) as server:
         yield server.url, model
+
+
+def _stored_model(options: argparse.Namespace, model: str | None) -> str:
+    """The model's name, with the version if one was asked for."""
+    from matchserve.versions import pinned
+
+    asked = options.model and options.model.partition(VERSION_MARK)[0]
+    name = model or choose_model(options.repository, asked, say)
+    return pinned(options.model if name == asked else name, options.model_version)

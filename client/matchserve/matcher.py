@@ -19,6 +19,7 @@ from matchserve.streaming.pairs import FeaturesLike, Pair, PairStream
 from matchserve.tensors import as_inputs, as_parameters, features_from, matches_between, matches_from
 from matchserve.transport.protocol import Parameters, Tensors, Transport
 from matchserve.transport.retries import Deadline
+from matchserve.versions import Version, pinned
 
 DEFAULT_TIMEOUT = 120.0
 IN_FLIGHT = 32
@@ -53,9 +54,11 @@ class Matcher(ABC):
         """The names that `match` takes as `model`. `timeout` is in seconds."""
         return self._transport().models(self._deadline(timeout))
 
-    def describe(self, model: str | None = None, *, timeout: float | None = None) -> ModelInfo:
+    def describe(
+        self, model: str | None = None, *, model_version: Version = None, timeout: float | None = None
+    ) -> ModelInfo:
         """The defaults, the limits and the kind of `model`."""
-        return model_info(self._transport().describe(model, self._deadline(timeout)))
+        return model_info(self._transport().describe(pinned(model, model_version), self._deadline(timeout)))
 
     def match(
         self,
@@ -63,6 +66,7 @@ class Matcher(ABC):
         image1: ImageLike | FeaturesLike,
         model: str | None = None,
         *,
+        model_version: Version = None,
         resize: Resize | None = None,
         resize_filter: str | None = None,
         max_keypoints: int | None = None,
@@ -79,6 +83,7 @@ class Matcher(ABC):
             image0, image1: Each is a path, the bytes of a file, a Pillow image, or an array of grey or RGB pixels.
                 Either may be `Features` instead, and then no turn is tried.
             model: One of `models()`. It may be left out where the server has only one.
+            model_version: A number that was given to `matchserve build --version`. None is the default version.
             resize: -1 to keep the size, the length of the long side, or (width, height). By default, only an image
                 over 1600 pixels long is shrunk. Keypoints are in the stored image's pixels whatever this is.
             resize_filter: "area", or "linear" for the pixels that SuperGlue's authors used.
@@ -91,6 +96,7 @@ class Matcher(ABC):
                 and has the size of its image as stored.
             timeout: The seconds that this call may take.
         """
+        model = pinned(model, model_version)
         settings = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold, match_threshold)
         settings |= as_parameters(rotation=_checked(rotation))
         given: dict[str, Any] = {"image0": image0, "image1": image1}
@@ -113,6 +119,7 @@ class Matcher(ABC):
         image: ImageLike,
         model: str | None = None,
         *,
+        model_version: Version = None,
         resize: Resize | None = None,
         resize_filter: str | None = None,
         max_keypoints: int | None = None,
@@ -132,6 +139,7 @@ class Matcher(ABC):
 
         The other arguments are those of `match`.
         """
+        model = pinned(model, model_version)
         settings = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold)
         settings |= as_parameters(turns=turns or None, ignore_exif=ignore_exif or None)
         return features_from(*self._send_images(model, {"image": image} | _masks(mask=mask), settings, timeout))
@@ -142,6 +150,7 @@ class Matcher(ABC):
         features1: FeaturesLike,
         model: str | None = None,
         *,
+        model_version: Version = None,
         match_threshold: float | None = None,
         timeout: float | None = None,
     ) -> Matches:
@@ -150,6 +159,7 @@ class Matcher(ABC):
         Past the model's `keypoint_limit`, only the best keypoints are matched, with a warning. The result's indices
         are those of the arrays given. The other arguments are those of `match`.
         """
+        model = pinned(model, model_version)
         settings, deadline = as_parameters(match_threshold=match_threshold), self._deadline(timeout)
         fitter = self._fitter(model, timeout)
         first, second = (
@@ -164,6 +174,7 @@ class Matcher(ABC):
         pairs: Iterable[Pair],
         model: str | None = None,
         *,
+        model_version: Version = None,
         resize: Resize | None = None,
         resize_filter: str | None = None,
         max_keypoints: int | None = None,
@@ -189,6 +200,7 @@ class Matcher(ABC):
         """
         if not (isinstance(in_flight, int | np.integer) and in_flight >= 1):
             raise InputError(f"in_flight is {in_flight!r}; give a whole number from 1 up")
+        model = pinned(model, model_version)
         deadline = partial(self._deadline, timeout)
         settings = as_parameters(resize, resize_filter, max_keypoints, keypoint_threshold)
         matching = as_parameters(match_threshold=match_threshold)
@@ -202,16 +214,28 @@ class Matcher(ABC):
         )
         return stream.run(pairs, int(in_flight), deadline().seconds, on_error, same_thread=same_thread)
 
-    def identify(self, model: str | None = None, *, timeout: float | None = None) -> tuple[str, str]:
+    def identify(
+        self, model: str | None = None, *, model_version: Version = None, timeout: float | None = None
+    ) -> tuple[str, str]:
         """The name of `model`, and the fingerprint that its answers carry, which all the servers must share."""
-        return self._transport().identify(model, self._deadline(timeout))
+        return self._transport().identify(pinned(model, model_version), self._deadline(timeout))
 
-    def max_batch_size(self, model: str | None = None, *, timeout: float | None = None) -> int:
+    def max_batch_size(
+        self, model: str | None = None, *, model_version: Version = None, timeout: float | None = None
+    ) -> int:
         """The most pairs of features that `model` matches at once. Four times this as `in_flight` keeps it busy."""
-        return self._transport().max_batch_size(model, self._deadline(timeout))
+        return self._transport().max_batch_size(pinned(model, model_version), self._deadline(timeout))
 
-    def infer(self, model: str, inputs: Mapping[str, ArrayLike], *, timeout: float | None = None) -> Tensors:
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        model_version: Version = None,
+        timeout: float | None = None,
+    ) -> Tensors:
         """Run a `model` from `matchserve convert` on named `inputs`, which are cast to its types."""
+        model = pinned(model, model_version)
         transport, deadline = self._transport(), self._deadline(timeout)
         outputs = transport.infer(model, as_inputs(inputs, transport.input_types(model, deadline), model), {}, deadline)
         # Callers expect to be able to write to plain arrays.

@@ -15,7 +15,7 @@ from matchserve_runtime.store.conversion import Conversion
 from matchserve_runtime.store.manifest import ONNX_RUNTIME, Manifest, read_intact
 from matchserve_runtime.store.replacement import whole_models
 from matchserve_runtime.store.repository import CONFIG, Role, build_name, is_described, latest_version
-from matchserve_runtime.store.stored import Description, read_description
+from matchserve_runtime.store.stored import Description, read_description, stored_name
 
 # The parts that a server runs come first, since it is their manifests that a user would edit.
 _ROLES = Role.DIRECT, Role.MATCH, Role.EXTRACT, Role.MATCHER, Role.CACHED
@@ -29,6 +29,7 @@ def stored_model(
     if (repository / CONFIG).exists():
         raise BadInput(f"{repository} is one model; give the folder above it, {repository.parent}")
     with whole_models(repository) as models:
+        name = stored_name(repository, name, unknown)
         ours = {model: latest_version(folder) for model, folder in models.items()}
         ours = {model: folder for model, folder in ours.items() if is_described(folder)}
         if name not in (names := sorted(set(map(build_name, ours)))):

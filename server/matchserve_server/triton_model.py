@@ -17,6 +17,7 @@ import triton_python_backend_utils as backend
 from matchserve_runtime.engines import tf32
 from matchserve_runtime.errors import BadImage, BadInput, Failure
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
+from matchserve_server.launch.draining import Stopping
 from matchserve_server.launch.log import marking_failures
 from matchserve_server.launch.tritonserver import METRICS_VARIABLE, require_numpy_1
 from matchserve_server.steps import process
@@ -55,7 +56,8 @@ class TritonPythonModel:
         tf32.claim_process()
         process.keep_freed_memory()
         process.quieten_decoders()
-        role = json.loads(arguments["model_config"])["parameters"][ROLE_PARAMETER]["string_value"]
+        process.set_up_cache(config := json.loads(arguments["model_config"]))
+        role = config["parameters"][ROLE_PARAMETER]["string_value"]
         folder = Path(arguments["model_repository"], arguments["model_version"])
         step = ConvertedStep if role == CONVERTED else STEPS[Role(role)]
         self._step = step(folder, int(arguments["model_instance_device_id"]))
@@ -88,7 +90,9 @@ class TritonPythonModel:
         step = self._step
         for answer in answers:
             if isinstance(answer, Exception):
-                step.tally.outcomes[answer.code if isinstance(answer, BadInput | Busy) else Failure.code] += 1
+                step.tally.outcomes[
+                    answer.code if isinstance(answer, BadInput | Busy | Stopping) else Failure.code
+                ] += 1
             elif step.is_final(answer):
                 step.tally.outcomes[OK] += 1
         step.tally.add_batch(seconds, step.timers.seconds if step.timers else {})
@@ -115,7 +119,9 @@ def _response(answer: Answer, request: Request) -> Any:
 def _error(failure: Exception, request: Request) -> Any:
     """Triton passes on only a status and a text, so the text's last line is JSON for programs to read."""
     statuses, details = backend.TritonError, dict[str, object]()
-    if isinstance(failure, NotCached):
+    if isinstance(failure, Stopping):
+        status = statuses.UNAVAILABLE
+    elif isinstance(failure, NotCached):
         status, details["entries"] = statuses.NOT_FOUND, failure.entries
     elif isinstance(failure, BadImage):
         status, details["image"] = statuses.INVALID_ARG, failure.image

@@ -146,7 +146,7 @@ def test_a_model_that_has_answered_is_waited_for_while_it_reloads(spare, small, 
     with Client(spare, reconnect_seconds=300) as client, triton.InferenceServerClient(spare) as control:
         expected = len(client.extract(small[0], "sift"))
         control.unload_model("sift~direct")
-        with Client(spare) as newcomer, pytest.raises(InputError, match="has no model 'sift'"):
+        with Client(spare) as newcomer, pytest.raises(InputError, match="has not loaded sift_extract"):
             newcomer.extract(small[0], "sift")
         refusals.clear()
         with ThreadPoolExecutor(1) as pool:

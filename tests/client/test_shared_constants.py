@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from matchserve import errors, images, ordered, results
+from matchserve import errors, images, ordered, results, versions
 from matchserve.photo_sets import run
 from matchserve.streaming import server_cache
 from matchserve.transport import addresses, connection, handoff, remote
@@ -22,6 +22,7 @@ COPIES = {
     "default long side": (results.DEFAULT_LONG_SIDE, views.DEFAULT_LONG_SIDE),
     "port": (addresses.DEFAULT_PORT, Endpoints().grpc_port),
     "suffixes": (remote.SUFFIXES, {role: repository.Role(role).model_name("") for role in remote.SUFFIXES}),
+    "version mark": (versions.MARK, repository.VERSION_MARK),
     "role parameter": (connection.ROLE_PARAMETER, repository.ROLE_PARAMETER),
     "request mark": (connection.CLIENT_MARK, base.CLIENT_MARK),
     "describe mark": (connection.DESCRIBE_MARK, base.DESCRIBE_MARK),

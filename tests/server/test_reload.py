@@ -1,27 +1,20 @@
 """`matchserve serve --reload` takes up a rebuilt model under traffic, and keeps the old one if the new is bad."""
 
-import contextlib
-import dataclasses
 import itertools
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Client, MatchserveError
-from matchserve_builder.build import build
-from matchserve_builder.families import PRESETS
-from matchserve_builder.graphs.matching import PaddedPair
 from matchserve_runtime.store.replacement import replace_folders
 from support.compare import best
 from support.in_process import matchserve_here
 from support.plain import PublicClient
 from support.serving import serving
 from support.sums import SUM, install_sum
+from support.traffic import build_with_every_step_changed, changes, tiny, traffic
 
 
 def verdict(process):
@@ -29,48 +22,11 @@ def verdict(process):
     return next(line for line in process.stderr if line.startswith(("Now", "No longer", "Could not", "Only")))
 
 
-@contextlib.contextmanager
-def traffic(calls):
-    """Each call's answers, in order, from before the block until after it. Any error fails the test."""
-    stop, answers = threading.Event(), {name: [] for name in calls}
-
-    def repeat(name):
-        answers[name].append(calls[name]())
-        started.wait(60)
-        while not stop.wait(0.1):
-            answers[name].append(calls[name]())
-        answers[name].append(calls[name]())
-
-    started = threading.Barrier(len(calls) + 1)
-    with ThreadPoolExecutor(len(calls)) as pool:
-        running = [pool.submit(repeat, name) for name in calls]
-        try:
-            started.wait(60)
-            yield answers
-        finally:
-            stop.set()
-            for one in running:
-                one.result()
-
-
-def changes(answers):
-    return [answer for answer, _ in itertools.groupby(answers)]
-
-
-def rebuild_with_every_step_changed(repository, patch):
-    """The threshold is applied by NAME_pad, the scores come from NAME_matcher, and the label from NAME_unpad."""
-    keep, sift = PaddedPair.keep_mutual, PRESETS["sift"]
-    patch.setattr(PaddedPair, "keep_mutual", lambda pair, *best: keep(pair, *best[:2], best[2] * 0.9))
-    defaults = dataclasses.replace(sift.defaults, match_threshold=0.5)
-    patch.setitem(PRESETS, "sift", dataclasses.replace(sift, defaults=defaults, needs_fp32=None))
-    build("sift", repository, engine="onnxruntime", precision="fp16")
-
-
-def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repository, small, monkeypatch):
+def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repository, small):
     def summary(matches):
         return matches.computed_by, matches.matches0.tobytes(), matches.matching_scores0.round(3).tobytes()
 
-    images = [np.ascontiguousarray(image[40:140, 100:230]) for image in small]
+    images = tiny(small)
     with (
         serving(sift_repository, "--reload") as process,
         Client(process.url, reconnect_seconds=0) as client,
@@ -90,7 +46,7 @@ def test_a_reload_under_load_fails_no_request_and_mixes_no_builds(sift_repositor
             "ready": plain.is_server_ready,
         }
         with traffic(calls) as answers:
-            rebuild_with_every_step_changed(sift_repository, monkeypatch)
+            build_with_every_step_changed(sift_repository)
             assert "Loading sift\n" in process.stderr
             assert next(process.stderr) == "Now serving sift (onnxruntime fp16)\n"
         fingerprints.add(client.identify())
@@ -124,7 +80,7 @@ def test_a_reload_that_fails_leaves_the_old_model_serving(tmp_path, sift_reposit
 
             # This passes its trial, serves through its stand-ins, and fails at the last step.
             install_sum(repository, 3, 30, fails="live and arguments['model_name'] == 'sum_unpad'")
-            assert "the old one goes on serving: Triton cannot load sum_unpad" in verdict(process)
+            assert "the old one goes on serving: Triton has not loaded sum_unpad" in verdict(process)
         assert changes(answers["sum"]) == [11, 33, 11]
 
         replace_folders(repository, SUM, lambda _: None)

@@ -108,7 +108,7 @@ def test_a_crash_is_reported_and_cleared_up(one_model):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("matchserve_server.launch.process.UNNOTICED_DEATH_SECONDS", 0.5)
+    monkeypatch.setattr("matchserve_server.launch.watchdog.LOADING_GRACE_SECONDS", 0.5)
 
 
 def test_so_is_the_loss_of_a_models_process(one_model, impatient):

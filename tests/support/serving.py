@@ -1,6 +1,7 @@
 """`matchserve serve` in a process of its own."""
 
 import contextlib
+import http.client
 import subprocess
 
 from support.plain import descendants
@@ -15,7 +16,7 @@ def serving(repository, *options, wait=True):
             if wait:
                 line = process.stdout.readline()
                 assert line.startswith("Ready at "), process.stderr.read()
-                process.url = line.split()[2]
+                process.url, process.ready = line.split()[2], line
             yield process
         finally:
             # Its supervisor clears up, without the seconds that Triton takes to stop in good order.
@@ -24,3 +25,17 @@ def serving(repository, *options, wait=True):
 
 def triton_of(process):
     return next((child for child in descendants(process) if child.name() == "tritonserver"), None)
+
+
+def http_port(process):
+    return [int(word.partition("=")[2]) for word in process.args if str(word).startswith("--http-port=")][-1]
+
+
+def is_ready(process):
+    """What a probe of the HTTP port is told."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", http_port(process), timeout=30)) as probe:
+        try:
+            probe.request("GET", "/v2/health/ready")
+            return probe.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False

@@ -14,11 +14,9 @@ from matchserve_runtime.checks import samples
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.files import digest
 from matchserve_runtime.store import conversion, manifest
-from matchserve_runtime.store.repository import CONFIG, ROLE_PARAMETER, VERSION, is_described, versions
+from matchserve_runtime.store.repository import CONFIG, RECORD, ROLE_PARAMETER, VERSION, is_described, versions
 from matchserve_runtime.store.stored import read_description
 
-# This lists the files that a build wrote, in the format of `sha256sum`.
-RECORD = "matchserve.sha256"
 ADAPTER, WARM_UP = f"{VERSION}/model.py", "warmup"
 BYTECODE = f"{VERSION}/__pycache__"
 DESCRIPTIONS = (f"{VERSION}/{manifest.FILE_NAME}", f"{VERSION}/{conversion.FILE_NAME}")

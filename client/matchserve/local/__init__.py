@@ -11,6 +11,7 @@ from matchserve.errors import InputError
 from matchserve.extras import needing
 from matchserve.files import PathLike
 from matchserve.matcher import DEFAULT_TIMEOUT, Matcher
+from matchserve.versions import Version, pinned
 
 if TYPE_CHECKING:
     from matchserve.local.transport import LocalTransport
@@ -21,6 +22,7 @@ def load(
     *,
     weights: PathLike | None = None,
     repository: PathLike | None = None,
+    model_version: Version = None,
     device: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
 ) -> "LocalMatcher":
@@ -30,6 +32,8 @@ def load(
         model: A preset such as "lightglue-aliked" or "sift", or the name of a model in `repository`.
         weights: A folder with the preset's weights. By default they come from the Hugging Face hub.
         repository: A folder that `matchserve build` or `matchserve convert` wrote. Nothing is built or changed there.
+        model_version: Which version of the model in `repository` to open. None is the default one. A method that
+            is given a `model_version` raises unless it is the one that was opened.
         device: "cpu", "cuda" or "cuda:N". "auto" is the first GPU where it and TensorRT are there, and warns where
             only one of them is. With `repository`, it is what the model was built for.
         timeout: The seconds that a call may take, unless it is given a `timeout` of its own.
@@ -38,6 +42,9 @@ def load(
         raise InputError(f"model is {model!r}; give the name of a preset, or of a model in repository=")
     if weights is not None and repository is not None:
         raise InputError("a model in a repository has its weights already; leave out weights= or repository=")
+    if model_version not in (None, "") and repository is None:
+        raise InputError("only a model in a repository has versions; give repository=, or leave out model_version=")
+    model = pinned(model, model_version)
     with needing("local", "matchserve.load"), _keeping("LD_LIBRARY_PATH"):
         from matchserve.local.devices import choose_device, device_named
         from matchserve.local.transport import open_preset, open_stored

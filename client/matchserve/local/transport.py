@@ -25,6 +25,7 @@ from matchserve.streaming.server_cache import Outcome, Side, Sides
 from matchserve.tensors import as_matched, matches_between
 from matchserve.transport.protocol import FeatureCache, Parameters, Tensors
 from matchserve.transport.retries import Deadline
+from matchserve.versions import split
 from matchserve_runtime import features as runtime_features
 from matchserve_runtime.calls import File, Opener, image_call
 from matchserve_runtime.description import describe
@@ -55,6 +56,8 @@ class Opened:
     # Whether the device turns and resizes so. It is None where the extractor runs on the host.
     renders: Callable[[View], bool] | None = None
     forgotten: deque[bytes] = field(default_factory=deque)
+    # This is the version of a model that was built with no number.
+    folder_version: str = "1"
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def _open(repository: Path, name: str, device: int | str) -> tuple[Runner, Opene
                 f"leave out device=, or rebuild it with `{other}`"
             )
         index = device if isinstance(device, int) else 0
-        opened = Opened(built, index if on_gpu else None)
+        opened = Opened(built, index if on_gpu else None, folder_version=folders[0].name)
         if not isinstance(built, Manifest):
             return ConvertedRunner(open_converted(built, folders[0], index), on_gpu=on_gpu), opened
         pipeline = open_matching(built, folders, index)
@@ -114,7 +117,9 @@ class LocalTransport:
         self._worker = worker
         self._opened: Opened = worker.facts
         built, gpu = self._opened.built, self._opened.gpu
-        self.name, self.title = built.name, f"{built.name} ({built.computed_by})"
+        self.name, version = split(built.name)
+        self.title = f"{built.name} ({built.computed_by})"
+        self._version = version or self._opened.folder_version
         self.device = CPU if gpu is None else f"cuda:{gpu}"
         texts = {name: self._opened.description.get(name, "") for name in ("computed_by", "fingerprint")}
         self._origin = {name: np.array([[text.encode()]], object) for name, text in texts.items()}
@@ -200,8 +205,10 @@ class LocalTransport:
 
     def _named(self, model: str | None) -> Description:
         self._worker.require_open()
-        if model not in (None, self.name):
-            raise UnknownModel(f"this matcher has no model {model!r} (it has {self.name}); load that one too")
+        if model not in (None, self.name) and split(model or "") not in ((x, self._version) for x in ("", self.name)):
+            raise UnknownModel(
+                f"this matcher has no model {model!r} (it has {self._opened.built.name}); load that one too"
+            )
         return self._opened.built
 
     def _manifest(self, model: str | None) -> Manifest:

@@ -63,7 +63,7 @@ def match_photo_set(request: PairsRequest, connect: Connect, progress: Progress)
         plan.require_free(chosen and chosen[0], _pairs_of(*chosen) if chosen else ())
         with connect() as (client, name):
             model = ServedModel(client, name, request, output, progress)
-            plan.require_unmixed(model.name, model.fingerprint, model.recorded)
+            plan.require_unmixed(model.plain_name, model.fingerprint, model.recorded)
             start = time.perf_counter()
             try:
                 if chosen is None:

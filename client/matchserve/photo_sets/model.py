@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from matchserve import versions
 from matchserve.errors import InputError
 from matchserve.matcher import IN_FLIGHT, Matcher
 from matchserve.photo_sets.output.folder import OutputFolder
@@ -32,6 +33,8 @@ class ServedModel:
     ) -> None:
         self.client = client
         self.name, self.fingerprint = client.identify(name)
+        # A folder records this and the fingerprint, so a run can go on under whichever version has that build.
+        self.plain_name = versions.split(self.name)[0]
         self.in_flight = request.in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.name))
         self.info = info = client.describe(self.name)
         settings = dict(request.settings)
@@ -40,7 +43,7 @@ class ServedModel:
 
         # Before these two had defaults of their own here, a folder recorded them only if the user gave them.
         earlier = output.store.provenance()
-        goes_on = not request.overwrite and earlier.model in (None, self.name)
+        goes_on = not request.overwrite and earlier.model in (None, self.plain_name)
         goes_on &= earlier.settings is not None or bool(output.recorded())
         lacking = {"max_keypoints", "rotation"}.difference(earlier.settings or ()) if goes_on else set()
         kept = []

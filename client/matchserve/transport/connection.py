@@ -1,6 +1,8 @@
 """Calls to Triton over gRPC, with arrays in and out and its failures as our errors."""
 
 import contextlib
+import random
+import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +12,22 @@ import grpc
 import numpy as np
 from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2, service_pb2_grpc
 
+from matchserve import versions
 from matchserve.errors import InputError, MatchserveError, UnknownModel
 from matchserve.transport import addresses, security, wire
 from matchserve.transport.addresses import Address
-from matchserve.transport.failures import FailedCall
+from matchserve.transport.failures import Cause, FailedCall
 from matchserve.transport.forking import GATE
 from matchserve.transport.protocol import Parameters, Tensors
 from matchserve.transport.retries import RECONNECT_SECONDS, Deadline, Retries
 from matchserve.transport.security import Tls
 
 CONNECT_MILLISECONDS = 5000
+# A build is spread over several Triton models, which add these to its name.
+SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached", "direct": "~direct"}
+AFTER_BUILD_NAME = re.compile(rf"({versions.NUMBER.pattern})?({'|'.join(SUFFIXES.values())})$")
+# Of several servers, one may lack a model for the moment, or know a version under its other name.
+TRIES_AMONG_SERVERS = 16
 # The server's configs carry this parameter, which tells its models from others on the same Triton.
 ROLE_PARAMETER = "matchserve_role"
 # A server whose request ids start with this mixes the id into its cache keys.
@@ -38,6 +46,10 @@ class TensorType(NamedTuple):
 
 
 Signature = dict[str, TensorType]
+
+
+def signature_of(metadata: Any) -> Signature:
+    return {one.name: TensorType(np.dtype(wire.numpy_type(one.datatype)), tuple(one.shape)) for one in metadata.inputs}
 
 
 class Connection:
@@ -71,6 +83,8 @@ class Connection:
         self._infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         # These models have answered, so they are worth waiting for. "" stands for a call that is about no model.
         self._answered: set[str] = set()
+        # These names, such as sift~v1, last answered as the plain name with Triton's own version number.
+        self._numbered: dict[str, bool] = {}
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -92,8 +106,7 @@ class Connection:
         return self._call(getattr(self._service, method), request, deadline, about)
 
     def inputs(self, model: str, deadline: Deadline) -> Signature:
-        inputs = self.ask("ModelMetadata", deadline, model, name=model).inputs
-        return {one.name: TensorType(np.dtype(wire.numpy_type(one.datatype)), tuple(one.shape)) for one in inputs}
+        return signature_of(self.ask("ModelMetadata", deadline, model, name=model))
 
     def models_with_role(self, role: str, deadline: Deadline) -> list[str]:
         index = self.ask("RepositoryIndex", deadline, ready=True)
@@ -104,15 +117,34 @@ class Connection:
                 configs.append(self.ask("ModelConfig", deadline, name=name).config)
         return [config.name for config in configs if config.parameters[ROLE_PARAMETER].string_value == role]
 
+    def unloaded_models(self, deadline: Deadline) -> set[str]:
+        """The Triton models that are in the server's repository and are not being served."""
+        index = self.ask("RepositoryIndex", deadline).models
+        return {model.name for model in index} - {model.name for model in index if model.state == "READY"}
+
     def _call(self, method: Callable[..., Any], request: object, deadline: Deadline, model: str) -> Any:
-        retries = Retries(deadline, self._reconnect_seconds)
+        retries, sent, misses = Retries(deadline, self._reconnect_seconds), request, 0
+        if self._numbered and self._numbered.get(model):
+            sent = _by_number(request, model)
         while not self._closed.is_set():
             try:
                 with GATE:
-                    response = method(request, timeout=deadline.remaining, metadata=self._metadata)
+                    response = method(sent, timeout=deadline.remaining, metadata=self._metadata)
             except grpc.RpcError as error:
                 failure, has_answered = FailedCall(error.code().name, error.details() or ""), bool(self._answered)
-                known = bool(model) and model in self._answered
+                known, is_pinned = self._is_worth_waiting_for(model), bool(versions.split(model)[1])
+                is_miss = failure.cause is Cause.UNLOADED and not known
+                if is_pinned and failure.cause in (Cause.UNLOADED, Cause.UNKNOWN_MODEL):
+                    # Alternating could keep step with the round robin, and give each server the wrong name every time.
+                    is_numbered = sent is request if self.is_local else random.choice((False, True))
+                    self._numbered[model], is_miss = is_numbered, True
+                    sent = _by_number(request, model) if is_numbered else request
+                    # A version that has answered is only away, whichever of its names was refused last.
+                    if model in self._answered and failure.words.startswith("Request for unknown model"):
+                        failure.cause = Cause.UNLOADED
+                misses = misses + 1 if is_miss else 0
+                if misses % (2 if self.is_local else TRIES_AMONG_SERVERS):
+                    continue
                 pause = retries.pause_after(failure, server_answered=has_answered, model_answered=known)
                 if pause is None and not self._closed.is_set():
                     context = {"tls": self._tls, "has_answered": has_answered}
@@ -126,6 +158,20 @@ class Connection:
                 self._answered.add(model)
                 return response
         raise MatchserveError("this Client is closed; make a new one")
+
+    def _is_worth_waiting_for(self, model: str) -> bool:
+        """Whether a part of its build has answered. NAME~direct may be gone for good, and has the others to fall to."""
+        builds = {AFTER_BUILD_NAME.sub("", name) for name in self._answered.copy()} - {""}
+        return AFTER_BUILD_NAME.sub("", model) in builds and not model.endswith(SUFFIXES["direct"])
+
+
+def _by_number(request: Any, model: str) -> Any:
+    """The same request to the plain name, with the version in Triton's own field."""
+    name, version = versions.split(model)
+    if isinstance(request, bytes):
+        # Of a field that is given twice, the later value counts.
+        return request + service_pb2.ModelInferRequest(model_name=name, model_version=version).SerializeToString()
+    return type(request)(name=name, version=version)
 
 
 def _channel(servers: Sequence[Address], tls: Tls | None, is_local: bool) -> grpc.Channel:

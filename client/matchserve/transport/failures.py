@@ -15,6 +15,7 @@ class Cause(Enum):
     UNLOADED = auto()
     UNKNOWN_MODEL = auto()
     REFUSED = auto()
+    STOPPING = auto()
 
 
 TRITON_PREFIXES = re.compile(r"^(in ensemble '[^']*', |\[request id: [^\]]*\] )+")
@@ -26,6 +27,7 @@ CAUSES_BY_WORDS = {
     "|.* data-type is",
     Cause.BUSY: ".*(Exceeds maximum queue size|Request timeout expired)",
     Cause.REFUSED: "This protocol is restricted",
+    Cause.STOPPING: "Server (is stopping|exiting|not ready)",
     Cause.LOST: "(?!failed to connect).*(Socket closed|Connection reset|Broken pipe|Stream removed|RST_STREAM|recvmsg"
     "|sendmsg|ping timeout|Stub process .* not healthy)",
 }

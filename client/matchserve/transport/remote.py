@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from matchserve import images
+from matchserve import images, versions
 from matchserve.errors import InputError, MatchserveError, UnknownModel, require_one_build
 from matchserve.images import ImageFile, ImageLike
 from matchserve.results import Features
 from matchserve.streaming.server_cache import NO_KEYPOINTS, ServerCache
 from matchserve.tensors import feature_tensors, notes_of, origin_of
-from matchserve.transport.connection import Connection, Signature
+from matchserve.transport.connection import SUFFIXES, Connection, Signature, signature_of
 from matchserve.transport.handoff import Handoff, Inputs
 from matchserve.transport.protocol import Parameters, Tensors
 from matchserve.transport.retries import Deadline
 
-# A build is spread over several Triton models, which add these to its name.
-SUFFIXES = {"match": "", "extract": "_extract", "features": "_features", "cached": "_cached", "direct": "~direct"}
-# What NAME~direct takes, or that there is none, is remembered for this long.
-KNOWN_SECONDS = 30
+# What NAME~direct takes is remembered for this long. Where there is none, the default version may change at any time.
+KNOWN_SECONDS, DEFAULT_SECONDS = 30, 0.5
+# While servers restart, NAME~direct may be missed so many times in a row.
+MASK_TRIES = 8
 # gRPC does not say which server answered, but requests go round up to this many.
 SERVERS_COMPARED = 16
 RELOAD = "and restart it, or serve with --reload"
@@ -37,13 +37,17 @@ class Remote(Connection):
         self._only_model: dict[str, str] = {}
         # Each signature is kept with the time at which it goes stale.
         self._direct_signatures: dict[str, tuple[Signature, float]] = {}
+        # A model with several versions has a NAME~direct for each, and this leads to the default one's.
+        self._default_directs: dict[str, str] = {}
 
     def close(self) -> None:
         super().close()
         self._handoff.close()
 
     def models(self, deadline: Deadline, role: str = "match") -> list[str]:
-        return [name.removesuffix(SUFFIXES[role]) for name in self.models_with_role(role, deadline)]
+        """A version is listed only if the plain name is not served."""
+        names = [name.removesuffix(SUFFIXES[role]) for name in self.models_with_role(role, deadline)]
+        return [name for name in names if (plain := versions.split(name)[0]) == name or plain not in names]
 
     def describe(self, model: str | None, deadline: Deadline) -> Mapping[str, Any]:
         """Every build has NAME_cached, and unlike a config, its answer comes from today's code."""
@@ -65,10 +69,19 @@ class Remote(Connection):
             if answer := self._send_direct(model, direct, settings, deadline):
                 return model, answer
             if any(name.startswith("mask") for name in given):
-                command = self.describe(model, deadline)["rebuild_command"]
-                raise InputError(f"this build of {model} takes no mask; rebuild it with `{command}`")
+                return model, self._send_masked(model, direct, settings, deadline)
             inputs = {name: _as_string(file) for name, file in files.items()}
             return model, self.infer(model + SUFFIXES[role], inputs, settings, deadline)
+
+    def _send_masked(self, model: str, inputs: Inputs, settings: Parameters, deadline: Deadline) -> Tensors:
+        """No other part takes a mask. Asking for the description waits for a server that is away."""
+        for _ in range(MASK_TRIES):
+            if not (described := self.describe(model, deadline))["takes_masks"]:
+                break
+            self._direct_signatures.clear()
+            if answer := self._send_direct(model, inputs, settings, deadline):
+                return answer
+        raise InputError(f"this build of {model} takes no mask; rebuild it with `{described['rebuild_command']}`")
 
     def send_features(
         self, model: str | None, features0: Features, features1: Features, settings: Parameters, deadline: Deadline
@@ -130,25 +143,49 @@ class Remote(Connection):
     @contextlib.contextmanager
     def _choosing(self, role: str, model: str | None, deadline: Deadline) -> Iterator[str]:
         """Give the name to call. If the server turns out not to have it, the error lists those that it has."""
-        if model is None and (model := self._only_model.get(role)) is None:
-            if len(names := self.models(deadline, role)) != 1:
-                remedy = "name the model to use" if names else f"add one with `matchserve build` {RELOAD}"
-                raise UnknownModel(f"the server at {self.url} has {', '.join(names) or 'no models'}; {remedy}")
-            model = self._only_model[role] = names[0]
+        if not model or model.startswith(versions.MARK):
+            model = self._only(role, deadline) + (model or "")
         try:
             yield model
         except UnknownModel as error:
             self._only_model.pop(role, None)
-            served = ", ".join(self.models(deadline, role)) or "none"
+            self._require_loaded(role, model, deadline)
+            name, version = versions.split(model)
+            served = [one.removesuffix(SUFFIXES[role]) for one in self.models_with_role(role, deadline)]
+            asked = f"version {version} of {name}" if version and name in served else f"model {model!r}"
             raise UnknownModel(
-                f"the server at {self.url} has no model {model!r} (it has {served}); "
+                f"the server at {self.url} has no {asked} (it has {', '.join(served) or 'none'}); "
                 f"choose one that it has, or add this one with `matchserve build` {RELOAD}"
             ) from error
 
+    def _only(self, role: str, deadline: Deadline) -> str:
+        if (model := self._only_model.get(role)) is None:
+            if not (names := self.models(deadline, role)):
+                self._require_loaded(role, None, deadline)
+            if len(names) != 1:
+                remedy = "name the model to use" if names else f"add one with `matchserve build` {RELOAD}"
+                raise UnknownModel(f"the server at {self.url} has {', '.join(names) or 'no models'}; {remedy}")
+            model = self._only_model[role] = names[0]
+        return model
+
+    def _require_loaded(self, role: str, model: str | None, deadline: Deadline) -> None:
+        """Under explicit model control, a model may be in the repository and not be served."""
+        unloaded, suffix = self.unloaded_models(deadline), SUFFIXES[role]
+        # Triton tells nothing of a model that is not loaded, so the names of its parts must show that it is ours.
+        ours = [name.removesuffix(SUFFIXES["cached"]) for name in unloaded if name.endswith(SUFFIXES["cached"])]
+        others = [] if model or ours else self.models(deadline, "cached")
+        if parts := sorted({name + suffix for name in ([model] if model else ours + others)} & unloaded):
+            raise UnknownModel(
+                f"the server at {self.url} has not loaded {', '.join(parts)}; start it with --load-model={parts[0]} "
+                "too, or load that through Triton's API"
+            )
+
     def _send_direct(self, model: str, inputs: Inputs, settings: Parameters, deadline: Deadline) -> Tensors | None:
         """Return None unless NAME~direct takes these inputs. A repository from an earlier release has no such model."""
-        direct = model + SUFFIXES["direct"]
-        taken = self._direct_signature(direct, deadline)
+        direct = plain = model + SUFFIXES["direct"]
+        taken = self._direct_signature(plain, deadline)
+        if self._default_directs:
+            direct = self._default_directs.get(plain, plain)
         if not inputs.keys() <= taken.keys() or _misfit(inputs, taken):
             return None
         try:
@@ -163,18 +200,31 @@ class Remote(Connection):
             return self.infer(direct, tensors, settings, deadline)
         except UnknownModel:
             # Another of the servers, or a reloaded one, has another build.
-            self._direct_signatures.pop(direct, None)
+            self._direct_signatures.pop(plain, None)
             return None
 
     def _direct_signature(self, direct: str, deadline: Deadline) -> Signature:
         signature, stale_at = self._direct_signatures.get(direct, ({}, 0))
         if time.monotonic() > stale_at:
             try:
-                signature = self.inputs(direct, deadline)
+                signature, seconds = self.inputs(direct, deadline), float(KNOWN_SECONDS)
+                self._default_directs.pop(direct, None)
             except UnknownModel:
-                signature = {}
-            self._direct_signatures[direct] = signature, time.monotonic() + KNOWN_SECONDS
+                signature, seconds = self._default_signature(direct, deadline), DEFAULT_SECONDS
+            self._direct_signatures[direct] = signature, time.monotonic() + seconds
         return signature
+
+    def _default_signature(self, direct: str, deadline: Deadline) -> Signature:
+        """The ensemble under the plain name has the number of the default version."""
+        if versions.MARK not in (model := direct.removesuffix(SUFFIXES["direct"])):
+            with contextlib.suppress(UnknownModel):
+                version = self.ask("ModelMetadata", deadline, name=model + SUFFIXES["features"]).versions[-1]
+                # Only a model with versions has this. Asking as about no model tries no other name, and never waits.
+                default = versions.pinned(model, version) + SUFFIXES["direct"]
+                signature = signature_of(self.ask("ModelMetadata", deadline, name=default))
+                self._default_directs[direct] = default
+                return signature
+        return {}
 
 
 def _as_string(file: NDArray[Any] | ImageFile) -> NDArray[Any]:

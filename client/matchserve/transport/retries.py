@@ -47,6 +47,8 @@ class Retries:
         elif failure.cause is Cause.LOST:
             self._away_since, self._losses = None, self._losses + 1
             again = self._losses < MOST_LOSSES and self._may_wait()
+        elif failure.cause is Cause.STOPPING or failure.details.get("code") == "stopping":
+            again = self._may_wait()
         elif failure.cause is Cause.UNLOADED:
             again = model_answered and self._may_wait()
         else:

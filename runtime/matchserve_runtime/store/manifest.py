@@ -17,6 +17,9 @@ Record = TypeVar("Record")
 
 # Every earlier version is still read, so a field added since version 1 needs a default.
 FORMAT_VERSION = 3
+# This joins a name and the number that was given to `build --version`. Triton does not decode URLs, so it has only
+# characters that clients leave as they are.
+VERSION_MARK = "~v"
 FILE_NAME = "manifest.json"
 # Raise this whenever the same model, images and settings give other results than before.
 PIPELINE_VERSION = 2
@@ -164,7 +167,8 @@ class Manifest(StoredModel):
 
     @property
     def command(self) -> list[str]:
-        name = [] if self.name == self.preset else ["--name", self.name]
+        plain, _, version = self.name.partition(VERSION_MARK)
+        name = ["--name", plain] * (plain != self.preset) + ["--version", version] * bool(version)
         weights = [] if self.weights is None else ["--weights", self.weights]
         flags = ["--no-kernels"] * self.no_kernels
         return ["build", *(self.arguments or [self.preset]), *weights, *name, *flags]

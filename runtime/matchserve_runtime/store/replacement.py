@@ -6,6 +6,7 @@ whoever finds it puts those folders back, or reads them where they are.
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import sys
@@ -23,7 +24,7 @@ NEW, PREVIOUS, REPLACED = "new", "previous", "replaced"
 
 
 def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Path], None]) -> None:
-    """`write` makes the new folders under the path that it is given. A model that it leaves out is removed."""
+    """`write` makes the new folders under the path that it is given. Any of `models` that it leaves out is removed."""
     repository.mkdir(parents=True, exist_ok=True)
     with _locked(repository):
         _undo_unfinished(repository)
@@ -35,7 +36,7 @@ def replace_folders(repository: Path, models: Sequence[str], write: Callable[[Pa
             write(new)
             # Some file systems report a full disk only now.
             _flush(*(path for path in staging.rglob("*") if _holds_data(path)), staging)
-            for model in models:
+            for model in dict.fromkeys([*models, *sorted(folder.name for folder in new.iterdir())]):
                 if os.path.lexists(repository / model):
                     (repository / model).rename(previous / model)
                 else:
@@ -141,7 +142,7 @@ def _flush(*paths: Path) -> None:
             # Windows flushes only what is open for writing.
             with _opened(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY) as descriptor:
                 os.fsync(descriptor)
-        except OSError:
-            # Some systems cannot flush a folder.
-            if not path.is_dir():
+        except OSError as error:
+            # Some systems cannot flush a folder. A full or failing disk is another matter.
+            if not path.is_dir() or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
                 raise

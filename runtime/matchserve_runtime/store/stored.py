@@ -3,8 +3,19 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from matchserve_runtime.errors import BadInput
 from matchserve_runtime.store import conversion, manifest
-from matchserve_runtime.store.repository import RESERVED_SUFFIXES, Role, is_described, latest_version, require_folder
+from matchserve_runtime.store.repository import (
+    RESERVED_SUFFIXES,
+    VERSION_MARK,
+    Role,
+    is_described,
+    latest_version,
+    require_folder,
+    stored_versions,
+    version_folder,
+    with_version,
+)
 
 Description = manifest.Manifest | conversion.Conversion
 
@@ -19,6 +30,28 @@ def stored_folders(repository: Path) -> dict[str, Path]:
         if is_described(folder) and not name.endswith(RESERVED_SUFFIXES):
             folders.setdefault(name, folder)
     return folders
+
+
+def default_version(repository: Path, name: str) -> int | None:
+    """The version that a model's plain names lead to, if it was ever built with --version."""
+    folder = version_folder(repository, name, Role.CACHED)
+    return int(folder.name) if is_described(folder) and stored_versions(repository, name) else None
+
+
+def stored_name(repository: Path, asked: str, unknown: type[Exception] = BadInput) -> str:
+    """The name of the Triton models that hold NAME~vN, or the default version of NAME."""
+    name, _, version = asked.partition(VERSION_MARK)
+    if not version:
+        return with_version(name, default_version(repository, name))
+    if not (numbers := stored_versions(repository, name)):
+        folders = (version_folder(repository, name, role) for role in (Role.MATCH, Role.CACHED))
+        numbers = [int(folder.name) for folder in folders if is_described(folder)][:1]
+        if not numbers or version == str(numbers[0]):
+            return name
+    if version not in map(str, numbers):
+        listed = ", ".join(map(str, numbers))
+        raise unknown(f"{repository} has no version {version} of {name} (it offers {listed}); choose one of those")
+    return asked
 
 
 def descriptions(models: Mapping[str, Path]) -> dict[str, Description]:

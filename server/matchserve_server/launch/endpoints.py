@@ -64,6 +64,10 @@ class Endpoints:
         """Where a client on this machine finds the gRPC service."""
         return f"{_bracketed(_reachable(self.host))}:{self.grpc_port}"
 
+    @property
+    def http_address(self) -> tuple[str, int | None]:
+        return _reachable(self._host_of("http")), self.http_port
+
     def _host_of(self, service: str) -> str:
         # Triton's HTTP service has no TLS, and would be a way around it.
         return LOOPBACK if self.tls and service == "http" else self.host

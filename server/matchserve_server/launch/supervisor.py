@@ -2,8 +2,8 @@
 
     python supervisor.py SCRATCH_FOLDER COMMAND...
 
-The end of standard input is the order to stop, so the parent's death gives it too, even by kill -9. If anything was
-written first, requests in flight get time to finish. Triton's shared memory must be named after the scratch folder.
+The end of standard input is the order to stop, so the parent's death gives it too, even by kill -9. If a number was
+written first, Triton gets so many seconds to finish. Its shared memory must be named after the scratch folder.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+# This is what requests in flight get by default.
 DRAIN_SECONDS = 20
 POLL_SECONDS = 0.1
 PR_SET_CHILD_SUBREAPER = 36
@@ -35,10 +36,10 @@ def supervise(scratch: Path, command: list[str]) -> int:
             for region in _regions(scratch):
                 with contextlib.suppress(FileNotFoundError):
                     region.chmod(0o600)
-        if server.returncode is None and os.read(sys.stdin.fileno(), 1):
+        if server.returncode is None and (seconds := sys.stdin.read()):
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                server.wait(DRAIN_SECONDS)
+                server.wait(float(seconds))
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)

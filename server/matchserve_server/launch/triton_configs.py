@@ -1,5 +1,6 @@
 """Reads a Triton model's config.pbtxt."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,3 +20,11 @@ def read_config(folder: Path) -> Any:
 
 def steps_of(folder: Path) -> set[str]:
     return {step.model_name for step in read_config(folder).ensemble_scheduling.step}
+
+
+def with_steps(names: Iterable[str], models: Mapping[str, Path]) -> dict[str, Path]:
+    """Those of `models` that are named, and all that their ensembles run."""
+    chosen = set(names) & models.keys()
+    while further := {step for name in chosen for step in steps_of(models[name])} & (models.keys() - chosen):
+        chosen |= further
+    return {name: folder for name, folder in models.items() if name in chosen}

@@ -13,6 +13,7 @@ RESTRICTING = {"grpc": "--grpc-restricted-protocol", "http": "--http-restricted-
 SHARED_MEMORY, DIAGNOSTICS = "shared-memory", ("logging", "trace")
 # With those above, these are all of Triton's APIs but health.
 MODELS = ("inference", "metadata", "model-config", "model-repository", "statistics")
+CONFIGS, STATUS_HEADER = "model-config", "matchserve-status"
 
 # This finds an option whose value is or ends in a path, in either of the two spellings that Triton takes.
 WITH_A_PATH = re.compile(
@@ -20,8 +21,13 @@ WITH_A_PATH = re.compile(
 )
 
 
-def triton_options(endpoints: Endpoints, given: Sequence[str], *, shared_memory: bool) -> list[str]:
-    """The options that we add to those `given`. An API that the user restricts keeps the user's key."""
+def triton_options(
+    endpoints: Endpoints, given: Sequence[str], *, shared_memory: bool, status_key: str = ""
+) -> list[str]:
+    """The options that we add to those `given`. An API that the user restricts keeps the user's key.
+
+    Where HTTP would refuse to show configs, it shows them to a caller with `status_key`.
+    """
     # Else gRPC hangs up on a caller that pings more than once in five minutes, as ours do to notice a lost server.
     options = [*endpoints.options(), "--grpc-http2-max-ping-strikes=0"]
     for service, option in RESTRICTING.items():
@@ -29,11 +35,17 @@ def triton_options(endpoints: Endpoints, given: Sequence[str], *, shared_memory:
         if service == "http" and endpoints.tls and endpoints.tls.client_ca:
             # HTTP cannot ask for a certificate. It stays open for health probes.
             closed = [*DIAGNOSTICS, SHARED_MEMORY, *MODELS]
-        groups = (word.partition("=")[2] for word in _joined(given) if word.startswith(f"{option}="))
-        theirs = {api for group in groups for api in group.partition(":")[0].split(",")}
+        theirs = {api for group in values_of(option, given) for api in group.partition(":")[0].split(",")}
+        if status_key and CONFIGS in closed and CONFIGS not in theirs:
+            closed.remove(CONFIGS)
+            options.append(f"{option}={CONFIGS}:{STATUS_HEADER}={status_key}")
         if ours := [api for api in closed if api not in theirs]:
             options.append(f"{option}={','.join(ours)}:{UNSENDABLE_HEADER}")
     return options
+
+
+def values_of(option: str, given: Sequence[str]) -> list[str]:
+    return [word.partition("=")[2] for word in _joined(given) if word.startswith(f"{option}=")]
 
 
 def with_absolute_paths(given: Sequence[str]) -> list[str]:

@@ -19,7 +19,9 @@ from matchserve_runtime.settings import MATCHING, Settings
 from matchserve_runtime.slots import Lease, Slots, cache_bytes
 from matchserve_runtime.store.manifest import ONNX_RUNTIME
 from matchserve_server.steps.base import Answer, MatchingStep, Request
+from matchserve_server.steps.chained import ChainedStep
 from matchserve_server.steps.pair_requests import cached_sides, from_tensors
+from matchserve_server.steps.shared_cache import SharedCache
 
 
 class _Job(NamedTuple):
@@ -27,12 +29,16 @@ class _Job(NamedTuple):
     other_outputs: Tensors
 
 
-class PadStep(MatchingStep[Tensors]):
+class PadStep(ChainedStep[Tensors]):
     """Without fused kernels it also holds NAME_cached's features, in the host's memory."""
+
+    is_first = True
 
     def load(self) -> None:
         self._host = HostDevice()
-        self._slots = Slots(self._host.allocate, cache_bytes(on_cpu=self.manifest.engine == ONNX_RUNTIME))
+        size = cache_bytes(on_cpu=self.manifest.engine == ONNX_RUNTIME)
+        self._slots = Slots(self._host.allocate, size)
+        self._shared = SharedCache.open(size)
 
     def is_final(self, outputs: Tensors) -> bool:
         return False
@@ -42,7 +48,7 @@ class PadStep(MatchingStep[Tensors]):
         threshold, keys = manifest.defaults.overridden(request.parameters, MATCHING).match_threshold, {}
         if "keys" in tensors:
             with contextlib.closing(Lease(self._slots)) as lease:
-                keys["cached_keys"], slots = cached_sides(request, manifest, lease, lane, self.tally)
+                keys["cached_keys"], slots = cached_sides(request, manifest, lease, lane, self.tally, self._shared)
                 sides = [slot.download(lane).result() for slot in slots]
         else:
             rows = max(map(len, tensors.values()), default=1)
@@ -51,7 +57,7 @@ class PadStep(MatchingStep[Tensors]):
         return pad_all(pairs, bucket_for(max(map(len, sides)), manifest.buckets), manifest.descriptor_type) | keys
 
 
-class MatcherStep(MatchingStep[tuple[_Job, int]]):
+class MatcherStep(ChainedStep[tuple[_Job, int]]):
     def load(self) -> None:
         self._pipeline = self.open_pipeline("matcher")
 
@@ -88,6 +94,7 @@ class CachedStep(MatchingStep[_Job]):
     def load(self) -> None:
         self._pipeline = self.open_pipeline("matcher")
         self._lease, self._lane = self._pipeline.lease(), self._pipeline.model.device.compute
+        self._shared = SharedCache.open(cache_bytes(on_cpu=self.manifest.engine == ONNX_RUNTIME))
 
     def answer(self, requests: Sequence[Request]) -> list[Answer]:
         with contextlib.closing(self._lease):
@@ -98,7 +105,7 @@ class CachedStep(MatchingStep[_Job]):
 
     def prepare(self, request: Request) -> _Job:
         settings = self.manifest.defaults.overridden(request.parameters, MATCHING)
-        keys, slots = cached_sides(request, self.manifest, self._lease, self._lane, self.tally)
+        keys, slots = cached_sides(request, self.manifest, self._lease, self._lane, self.tally, self._shared)
         pairs = [(first, second, settings) for first, second in zip(slots[::2], slots[1::2], strict=True)]
         return _Job(list(pairs), {"cached_keys": keys} | self.origin(request, len(keys)))
 
@@ -111,7 +118,7 @@ class CachedStep(MatchingStep[_Job]):
         ]
 
 
-class UnpadStep(MatchingStep[Tensors]):
+class UnpadStep(ChainedStep[Tensors]):
     def prepare(self, request: Request) -> Tensors:
         counts = request.tensors["counts"]
         return self._counted(unpad(request.tensors, counts)) | self.origin(request, len(counts))

@@ -12,6 +12,7 @@ from matchserve_runtime.features import Features
 from matchserve_runtime.slots import Lease, Slot
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_server.steps.base import Request
+from matchserve_server.steps.shared_cache import SharedCache
 from matchserve_server.steps.tally import HIT, MISS, SENT, Tally
 
 FEATURE_TENSORS = ("keypoints", "scores", "descriptors", "image_size")
@@ -36,7 +37,7 @@ class NotCached(BadInput):
 
 
 def cached_sides(
-    request: Request, manifest: Manifest, lease: Lease, lane: Lane, tally: Tally
+    request: Request, manifest: Manifest, lease: Lease, lane: Lane, tally: Tally, shared: SharedCache | None
 ) -> tuple[Array, list[Slot]]:
     """`cached_keys`, and the slot of each entry of `keys`."""
     tensors, salt = request.tensors, request.salt
@@ -47,6 +48,10 @@ def cached_sides(
         for position, entry in enumerate(entries)
         if entry and not entry.startswith((PACKED_MARK, b"@"))
     }
+    if shared:
+        for position, slot in named.items():
+            if slot is None and (packed := shared.read(entries[position])):
+                named[position] = lease.keep(_unpacked(packed, position, manifest), lane, salt)[1]
     if missing := [position for position, slot in named.items() if slot is None]:
         # The rest of the request is counted when it comes again.
         tally.cache_entries[MISS] += len(missing)
@@ -57,10 +62,11 @@ def cached_sides(
     for position, entry in enumerate(entries):
         if slot := named.get(position):
             resolved.append((entry, slot))
-        elif not entry:
-            resolved.append(lease.keep(from_tensors(tensors, position, manifest), lane, salt))
-        elif entry.startswith(PACKED_MARK):
-            resolved.append(lease.keep(_unpacked(entry, position, manifest), lane, salt))
+        elif not entry or entry.startswith(PACKED_MARK):
+            features = _unpacked(entry, position, manifest) if entry else from_tensors(tensors, position, manifest)
+            resolved.append(lease.keep(features, lane, salt))
+            if shared:
+                shared.write(resolved[-1][0], [entry] if entry else _packed(features))
         elif (repeat := REPEAT.fullmatch(entry)) and int(repeat[1]) < position:
             resolved.append(resolved[int(repeat[1])])
         else:
@@ -78,6 +84,11 @@ def from_tensors(tensors: Tensors, position: int, manifest: Manifest) -> Feature
     features = Features(keypoints, scores, descriptors, (int(width), int(height)))
     features.validate(side, manifest)
     return features
+
+
+def _packed(features: Features) -> list[bytes]:
+    arrays = features.keypoints, features.scores, features.descriptors
+    return [PACKED_HEADER.pack(PACKED_MARK, *features.image_size, len(features)), *(x.tobytes() for x in arrays)]
 
 
 def _unpacked(entry: bytes, position: int, manifest: Manifest) -> Features:

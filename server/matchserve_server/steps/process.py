@@ -2,11 +2,19 @@
 
 import ctypes
 import logging
+import os
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
+
+from matchserve_runtime.slots import SIZE_VARIABLE
+from matchserve_runtime.store.repository import CACHE_PARAMETER
+from matchserve_server.launch.draining import SCRATCH_VARIABLE
+from matchserve_server.steps.shared_cache import FOLDER_VARIABLE
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -33,3 +41,12 @@ def quieten_decoders() -> None:
     Image.MAX_IMAGE_PIXELS = None
     warnings.filterwarnings("ignore", module="PIL")
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+
+
+def set_up_cache(config: Mapping[str, Any]) -> None:
+    """A size in the model's config overrides that in the server's environment. Several instances share a folder."""
+    if size := config["parameters"].get(CACHE_PARAMETER):
+        os.environ[SIZE_VARIABLE] = size["string_value"]
+    instances = sum(group["count"] * max(len(group["gpus"]), 1) for group in config["instance_group"])
+    if instances > 1 and (scratch := os.environ.get(SCRATCH_VARIABLE)):
+        os.environ[FOLDER_VARIABLE] = str(Path(scratch, f"cache-{config['name']}"))

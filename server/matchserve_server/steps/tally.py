@@ -11,7 +11,7 @@ from matchserve_runtime.arrays import Tensors
 
 OK = "ok"
 # All but the first are the codes of errors.
-OUTCOMES = OK, "bad_input", "bad_image", "not_cached", "busy", "failed"
+OUTCOMES = OK, "bad_input", "bad_image", "not_cached", "busy", "stopping", "failed"
 # An entry of `keys` named features that the cache had, or that it lacked, or it brought its own.
 HIT, MISS, SENT = "hit", "miss", "sent"
 QUEUE, TRANSPORT, WHOLE = "queue", "transport", "whole"

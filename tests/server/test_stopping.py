@@ -1,0 +1,114 @@
+"""A server that is told to stop answers what it has taken, and one that is paused or broken does not stay ready."""
+
+import contextlib
+import signal
+import time
+from concurrent.futures import Future
+
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from matchserve import Features
+from matchserve.tensors import feature_tensors
+from support.plain import descendants, inputs_of
+from support.serving import is_ready, serving, triton_of
+
+# It is the real matcher, and each batch takes half a second more, whatever the machine.
+SLOW = """import time
+from matchserve_server.steps.base import Step
+from matchserve_server.triton_model import TritonPythonModel
+
+answer = Step.answer
+Step.answer = lambda *given: time.sleep(0.5) or answer(*given)
+"""
+
+
+@pytest.fixture
+def slow_repository(sift_repository):
+    (sift_repository / "sift_matcher/1/model.py").write_text(SLOW)
+    (sift_repository / "tuning.toml").write_text("[sift_matcher]\nmax_batch_size = 3\n")
+    return sift_repository
+
+
+@pytest.fixture(scope="module")
+def request_inputs():
+    random = np.random.default_rng(0)
+    descriptors = random.random((128, 20), np.float32)
+    side = Features(
+        random.random((20, 2), np.float32) * 99,
+        np.ones(20, np.float32),
+        descriptors / np.linalg.norm(descriptors, axis=0),
+        (100, 100),
+    )
+    return inputs_of(feature_tensors(side, 0) | feature_tensors(side, 1))
+
+
+def send(plain, inputs, count):
+    """Returns once the first is answered. Each future gives a result or an error."""
+    futures = [Future() for _ in range(count)]
+    for future in futures:
+        plain.async_infer("sift_features", inputs, lambda result, error, to=future: to.set_result(error or result))
+    futures[0].result(60)
+    return futures
+
+
+def test_sigterm_answers_every_request_in_flight(slow_repository, request_inputs):
+    with serving(slow_repository) as process, triton.InferenceServerClient(process.url) as plain:
+        assert is_ready(process)
+        in_flight = send(plain, request_inputs, 28)
+        assert sum(not future.done() for future in in_flight) >= 24
+        process.send_signal(signal.SIGTERM)
+        while is_ready(process):
+            time.sleep(0.02)
+        assert not all(future.done() for future in in_flight)
+
+        time.sleep(1.2)
+        with pytest.raises(InferenceServerException, match="is stopping") as refusal:
+            plain.infer("sift_features", request_inputs)
+        assert refusal.value.status() == "StatusCode.UNAVAILABLE"
+        answers = [future.result(60) for future in in_flight]
+        assert [answer for answer in answers if isinstance(answer, Exception)] == []
+        assert all(answer.as_numpy("matches0").tolist() == [list(range(20))] for answer in answers)
+        assert process.wait(60) == 0
+
+
+def test_the_wait_can_be_set(slow_repository, request_inputs):
+    with serving(slow_repository, "--drain-seconds=1") as process, triton.InferenceServerClient(process.url) as plain:
+        in_flight = send(plain, request_inputs, 48)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+        cut_off = [answer for future in in_flight if isinstance(answer := future.result(60), Exception)]
+    assert {error.status() for error in cut_off} == {"StatusCode.UNAVAILABLE"}
+
+
+def stubs_of(process):
+    return [child for child in descendants(process) if child.name().startswith("triton_python")]
+
+
+def test_a_paused_model_ends_the_server(sift_repository):
+    with serving(sift_repository) as process:
+        stubs_of(process)[0].suspend()
+        assert process.wait(60) == 1
+        assert not is_ready(process)
+        assert "a model's process did not go on after a pause" in process.stderr.read()
+
+
+def test_an_idle_server_outlives_a_pause_and_a_crash_after_one_is_put_down_to_it(sift_repository, request_inputs):
+    with serving(sift_repository) as process, triton.InferenceServerClient(process.url) as plain:
+        paused = [triton_of(process), *stubs_of(process)]
+        for child in paused:
+            child.suspend()
+        time.sleep(3.5)
+        for child in reversed(paused):
+            child.resume()
+        assert plain.infer("sift_features", request_inputs).as_numpy("matches0").size == 20
+        # Whether a busy Triton aborts depends on the instant, so this does what it would.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            paused[0].send_signal(signal.SIGABRT)
+        assert process.wait(60) == 1
+        said = process.stderr.read().splitlines()[-1]
+    assert "tritonserver stopped after a pause" in said
+    assert "memory" not in said
