@@ -19,6 +19,7 @@ from matchserve.transport.forking import GATE
 from matchserve.transport.retries import LONGEST_SECONDS, Deadline
 from matchserve_runtime import errors as runtime_errors
 from matchserve_runtime.devices import Pending
+from matchserve_runtime.pipeline import BATCHES_IN_FLIGHT
 
 # A caller wakes this often, to notice that the worker has gone, and on Windows to notice Ctrl-C.
 WAKING_SECONDS = 0.2
@@ -125,7 +126,7 @@ def _live(first: _Job, inbox: _Inbox) -> None:
         first.finish(error)
         return
     first.finish(facts)
-    # While a GPU works on one batch, the host queues the next.
+    # A GPU has further batches queued, which keep it busy while this thread waits for the GIL or for a core.
     running: deque[tuple[list[_Job], Pending[list[Any]]]] = deque()
     while running or not inbox.is_closed:
         _step(runner, running, [] if inbox.is_closed else inbox.take(runner.largest_batch, wait=not running))
@@ -145,7 +146,7 @@ def _step(runner: Runner, running: deque[tuple[list[_Job], Pending[list[Any]]]],
             except Exception as error:
                 for job in jobs:
                     job.finish(error)
-        if running and not (jobs and runner.on_gpu and len(running) == 1):
+        if running and not (jobs and runner.on_gpu and len(running) < BATCHES_IN_FLIGHT):
             jobs, pending = running.popleft()
             try:
                 outcomes = pending.result()
