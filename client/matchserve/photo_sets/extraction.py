@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -70,11 +71,23 @@ class SetExtractor:
         ids = self._ids(list(orientations.items()), doing, None)
         return {name: one for (name, _), one in ids.items()}
 
+    def new_features(self, orientations: Mapping[str, Orientation]) -> Generator[tuple[str, int], None, None]:
+        """The work of `features`, which gives each photo that had to be extracted as soon as it is stored."""
+        for shot in self._compute(list(orientations.items()), "Extracting", None):
+            if shot[0] not in self._imported:
+                yield shot[0], self._done[shot, None]
+
     def previews(self, shots: Iterable[Shot], doing: str | None, preview: Preview = SMALL_PREVIEW) -> dict[Shot, int]:
         """A few keypoints at a small size, which is enough to tell which way up a photo is, and what it looks like."""
         return self._ids(list(dict.fromkeys(shots)), doing, preview)
 
     def _ids(self, shots: Sequence[Shot], doing: str | None, preview: Preview | None) -> dict[Shot, int]:
+        deque(self._compute(shots, doing, preview), 0)
+        return {shot: self._done[shot, preview] for shot in shots if shot[0] not in self._progress.skipped}
+
+    def _compute(self, shots: Sequence[Shot], doing: str | None, preview: Preview | None) -> Iterator[Shot]:
+        """It gives those that the store did not have."""
+
         def compute(shot: Shot) -> tuple[str, Features | None]:
             is_imported = shot[0] in self._imported and not preview
             return self._import(shot[0]) if is_imported else self._extract(*shot, preview)
@@ -85,8 +98,8 @@ class SetExtractor:
                 self._known[key] = self._store.add_features(key, features, compact=features.computed_by is None)
                 self.computed += 1
             self._done[shot, preview] = self._known[key]
-        skipped = self._progress.skipped
-        return {shot: self._done[shot, preview] for shot in shots if shot[0] not in skipped}
+            if features is not None:
+                yield shot
 
     def _each(
         self, shots: Sequence[Shot], call: Callable[[Shot], Result], doing: str | None

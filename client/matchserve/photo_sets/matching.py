@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class PairMatcher:
 
     def match(self, pairs: Callable[[], Iterable[IdPair]]) -> Generator[StoredMatches, None, None]:
         """`pairs` is called twice, and must give the same each time."""
-        model, store, last = self._model, self._store, self._store.last_pair()
+        store, last = self._store, self._store.last_pair()
 
         def stored_as(pair: IdPair) -> int | None:
             """What this call adds does not count, so that both passes over the pairs agree."""
@@ -47,21 +48,35 @@ class PairMatcher:
             return number if number and number <= last else None
 
         # This runs ahead of the loop below, and keeps the server busy while files are written.
-        wanted = ([self._best(one)[0] for one in pair] for pair in pairs() if not stored_as(pair))
-        results = model.client.match_many(
-            wanted, model.name, in_flight=model.in_flight, same_thread=True, **model.matching
-        )
-        with contextlib.closing(results):
+        with contextlib.closing(self._compute(pair for pair in pairs() if not stored_as(pair))) as results:
             for pair in pairs():
                 if number := stored_as(pair):
                     yield StoredMatches(*store.matches(number), number <= self._last_earlier_pair)
-                    continue
-                matches = next(results)
+                else:
+                    yield StoredMatches(*next(results), False)
+
+    def match_ahead(self, pairs: Iterable[IdPair]) -> None:
+        """Put the matches in the store, where `match` will find them."""
+        deque(self._compute(pair for pair in pairs if not self._store.pair_number((*pair, self._settings))), 0)
+
+    def _compute(self, pairs: Iterable[IdPair]) -> Generator[tuple[Indices, Floats], None, None]:
+        model, asked = self._model, deque[IdPair]()
+
+        def sides() -> Iterator[list[Features]]:
+            for pair in pairs:
+                asked.append(pair)
+                yield [self._best(one)[0] for one in pair]
+
+        results = model.client.match_many(
+            sides(), model.name, in_flight=model.in_flight, same_thread=True, **model.matching
+        )
+        with contextlib.closing(results):
+            for matches in results:
                 require_one_build(model.name, model.fingerprint, matches.fingerprint)
-                arrays = self._of_the_whole(pair, matches)
-                store.add_matches((*pair, self._settings), *arrays)
+                arrays = self._of_the_whole(pair := asked.popleft(), matches)
+                self._store.add_matches((*pair, self._settings), *arrays)
                 self.computed += 1
-                yield StoredMatches(*arrays, False)
+                yield arrays
 
     def _best(self, feature_id: int) -> tuple[Features, Indices | None]:
         """The features to match, and their indices in the whole unless they are the whole."""

@@ -1,6 +1,7 @@
 """What a long run tells the user as it goes, on standard error."""
 
 import sys
+import time
 from collections.abc import Collection, Generator, Iterable
 from itertools import islice
 from typing import TypeVar
@@ -22,6 +23,14 @@ class Progress:
         self._bars = bars
         # This says what was wrong with each photo that was left out.
         self.skipped: dict[str, str] = {}
+        # This says how long each phase of the run took.
+        self.seconds: dict[str, float] = {}
+        self._phase_start = time.perf_counter()
+
+    def end_phase(self, name: str) -> None:
+        """The phase began where the one before it ended."""
+        start, self._phase_start = self._phase_start, time.perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0.0) + self._phase_start - start
 
     def note(self, message: str) -> None:
         tqdm.write(message, file=sys.stderr)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -68,9 +68,12 @@ class SetRun:
         preflight.require_usable_settings(self._orientations)
         if self._request.exhaustive:
             preflight.say_how_long(self._chooser.pairing(), self._orientations)
+        progress.end_phase("start")
         if self._model.turns_photos:
             self._settle_turns()
-        ids = self._extractor.features(self._orientations)
+            progress.end_phase("turns")
+        ids = self._extract_all()
+        progress.end_phase("extraction")
         own = self._pairing()
         # Gaps in a sequence make other pairs, and similar photos were not known before.
         if len(ids) < len(self._photo_set.names) or self._request.similar or self._request.nearby:
@@ -94,6 +97,7 @@ class SetRun:
 
         photos = Photos(replace(self._photo_set, names=list(ids)), ids, self._store)
         summary = self._new_summary(photos)
+        progress.end_phase("pairing")
         with output.writing(SUMMARY) as file:
             # Its presence says that the last run finished.
             output.remove([SUMMARY, *filter(output.is_ours, [GRAPH])])
@@ -101,7 +105,20 @@ class SetRun:
                 form.write(photos, matched, output, progress)
             plan.finish()
             file.write(summary.as_json(progress.skipped))
+        progress.end_phase("closing")
         return summary
+
+    def _extract_all(self) -> dict[str, int]:
+        """The host takes longer over a photo than a GPU does, so matching each with the one before fills the gaps."""
+        request, neighbours = self._request, set(pairwise(self._photo_set.names))
+        if (request.sequential or request.exhaustive) and not (request.queries or request.pairs):
+            with contextlib.closing(self._extractor.new_features(self._orientations)) as extracted:
+                self._matcher.match_ahead(
+                    (first_id, second_id)
+                    for (first, first_id), (second, second_id) in pairwise(extracted)
+                    if (first, second) in neighbours
+                )
+        return self._extractor.features(self._orientations)
 
     def _pairing(self) -> Pairing:
         """Of the photos that have not been skipped so far."""
@@ -183,6 +200,7 @@ class SetRun:
             bridges += pairs
             if not any((summary.verified or {}).get(pair, 0) >= JOINING_INLIERS for pair in pairs):
                 break
+        self._progress.end_phase("matching")
 
     def _verified(
         self, photos: Photos, pairs: Callable[[], Iterable[NamePair]], summary: Summary, doing: str, total: int

@@ -19,6 +19,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from matchserve import Client
+from matchserve.photo_sets.output.store import ResultStore
 from support import scene
 from support.counting import requests_to
 from support.in_process import matchserve_here as matchserve
@@ -86,6 +87,15 @@ def test_each_photo_is_extracted_once_and_each_file_is_what_match_gives(extracte
     summary = json.loads((out / "run.json").read_text())
     assert (summary["format_version"], summary["computed_by"]) == (1, "onnxruntime fp32")
     assert summary["matches"] == sum(map(len, expected.values()))
+
+
+def test_neighbours_are_matched_during_extraction_and_not_again(pairs, folder, out, monkeypatch):
+    matched, add = [], ResultStore.add_matches
+    monkeypatch.setattr(ResultStore, "add_matches", lambda *given: matched.append(given[1][:2]) or add(*given))
+    result = pairs(folder, "--sequential", 2)
+    assert matched == [(1, 2), (2, 3), (3, 4), (1, 3), (2, 4)]
+    assert list(index_of(out)) == [pair for pair in combinations(NAMES, 2) if pair != (NAMES[0], NAMES[3])]
+    assert "earlier run" not in result.stdout
 
 
 def test_bad_photos_are_skipped_and_the_sequence_closes_over_them(pairs, folder, out):

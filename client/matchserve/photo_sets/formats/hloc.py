@@ -26,8 +26,6 @@ from matchserve.photo_sets.request import PairsRequest
 from matchserve.results import View
 
 FEATURES, MATCHES, PAIRS = "features.h5", "matches.h5", "pairs.txt"
-# Features are written between the pairs, while the server has work.
-PAIRS_FOR_EACH_PHOTO = 32
 # The x and y of a picture run this way in the stored one, after each number of quarter turns anticlockwise.
 AXES = {1: [[0, -1], [1, 0]], 2: [[-1, 0], [0, -1]], 3: [[0, 1], [-1, 0]]}
 
@@ -105,7 +103,7 @@ class Hloc(Format):
         return {name for name in shared if keypoints_digest(photos.keypoints(name)) != self._held[name]}
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
-        unwritten = [name for name in reversed(photos.names) if name in self._stale or name not in self._held]
+        unwritten = {name for name in photos.names if name in self._stale or name not in self._held}
         dropped = {pair for pair in self._pairs if not self._stale.isdisjoint(pair)}
         # These pairs stay in the file, and this run has not listed them yet.
         others = dict.fromkeys(pair for pair in self._pairs if pair not in dropped)
@@ -124,7 +122,7 @@ class Hloc(Format):
                     del features[name]
                 for names in sorted(dropped):
                     del matches["/".join(map(group_of, names))]
-                for number, pair in enumerate(pairs, 1):
+                for pair in pairs:
                     # As in hloc, a pair that is there either way round is done.
                     ways = {pair.names, pair.names[::-1]}
                     dropped -= ways
@@ -133,10 +131,12 @@ class Hloc(Format):
                     if not done:
                         table.add(pair.names, pair.matches0, pair.matching_scores0)
                     lines.write(_line(pair.names))
-                    if unwritten and number % PAIRS_FOR_EACH_PHOTO == 0:
-                        add_features(features, name := unwritten.pop(), photos.features(name))
-                while unwritten:
-                    add_features(features, name := unwritten.pop(), photos.features(name))
+                    # Features go in with their first pair, while they are still loaded and the model has work.
+                    for name in filter(unwritten.__contains__, pair.names):
+                        add_features(features, name, photos.features(name))
+                        unwritten.remove(name)
+                for name in sorted(unwritten):
+                    add_features(features, name, photos.features(name))
                 listing.writelines(map(_line, others))
                 lines.seek(0)
                 shutil.copyfileobj(lines, listing)
