@@ -15,12 +15,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
+from typing import NamedTuple
 
 from matchserve_builder.build import build
 from matchserve_builder.families import PRESETS
@@ -32,12 +34,14 @@ from sfm.worker import Message, Worker, WorkerFailed, last_line, python_environm
 
 COLMAP, COLMAP_8192, HLOC = PEERS = "colmap-sift", "colmap-sift-8192", "hloc-aliked"
 TOGETHER, CAMERA = "together", "camera"
+TRITON = "--triton"
 NEIGHBOURS, CAMERA_LONG_SIDE = 10, 1600
 TRIALS = {
     "exhaustive": "every method on each set",
     "nearby": f"--nearby {NEIGHBOURS} on each set that has an overlap.txt",
     "similar": f"--similar {NEIGHBOURS} beside --exhaustive, on the sets in one folder",
     "camera": f"the time for full-size files with {NEIGHBOURS} neighbours each, in both formats, beside {HLOC}",
+    "camera-triton": "the same files in hloc's format, through a private Triton",
 }
 CORES = len(os.sched_getaffinity(0))
 
@@ -62,6 +66,14 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--peer-camera-files", type=int, default=30, help="the peer's time is scaled up from this many")
     add("--seeds", type=int, default=3, help="of the mapper; 0 leaves the databases for a later --map-only")
     add("--map-only", action="store_true", help="map the databases in --out, and make none")
+    add(
+        "--redo", nargs="+", default=[], help="methods whose rows in these trials are made again, though --out has them"
+    )
+    add(
+        "--overlap",
+        action="store_true",
+        help="methods and mappers run side by side, which disturbs all times but camera's",
+    )
     add("--timeout", type=float, default=math.inf, help="seconds for getting ready, for each row and for each mapper")
     add("--total-seconds", type=float, default=math.inf, help="stop after this long, with what is done")
     options = parser.parse_args(arguments)
@@ -70,7 +82,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     options.sets = options.sets or found
     if not found or not set(options.sets) <= set(found):
         parser.error(f"{options.data}/sets has {', '.join(found) or 'no NAME/images'}; check --data and --sets")
-    if "camera" in options.trials and not any(options.data.glob("camera/drone-*.jpg")):
+    if any(trial.startswith(CAMERA) for trial in options.trials) and not any(options.data.glob("camera/drone-*.jpg")):
         parser.error(f"{options.data}/camera has no drone-*.jpg; add some, or leave out that trial")
     models = model_names(options.repository) if options.repository else PRESETS
     options.methods = options.methods or [*models, HLOC, COLMAP]
@@ -97,9 +109,23 @@ def planned(options: argparse.Namespace) -> Iterator[Row]:
             yield from (row(TOGETHER, model, *way) for model in options.focus for way in ways)
         else:
             same = "--sequential", NEIGHBOURS, "--resize", CAMERA_LONG_SIDE, "--max-keypoints", options.camera_keypoints
+            if trial == "camera-triton":
+                yield from (row(CAMERA, model, *same, TRITON, form="hloc") for model in options.focus)
+                continue
             yield from (row(CAMERA, model, *same, form=form) for model in options.focus for form in ("hloc", "colmap"))
             if HLOC in options.methods:
                 yield row(CAMERA, HLOC, *same, form="hloc")
+
+
+class Runner(NamedTuple):
+    """Rows that have the same one share their workers."""
+
+    method: str
+    is_served: bool
+
+
+def runner_of(row: Row) -> Runner:
+    return Runner(row.method, TRITON in row.options)
 
 
 class Benchmark:
@@ -107,61 +133,84 @@ class Benchmark:
         self._options, self._scratch, self._start = options, scratch, time.monotonic()
         for name in "databases", "logs":
             (options.out / name).mkdir(parents=True, exist_ok=True)
-        self.table = Table(options.out)
+        self.table, self._recording = Table(options.out), threading.RLock()
+        self._end = self._start + options.total_seconds
+        self._mappers = ThreadPoolExecutor(CORES)
+        # By the row's key and the seed.
+        self._mapping: dict[tuple[str, str], Future[None]] = {}
+
+    def close(self) -> None:
+        self._mappers.shutdown(cancel_futures=True)
 
     def _left(self) -> float:
-        return self._options.total_seconds - (time.monotonic() - self._start)
+        return self._end - time.monotonic()
 
     def _allowed(self) -> float:
         # Waits cannot be infinite.
         return max(0, min(self._options.timeout, self._left(), 10**6))
 
     def _report(self, row: Row) -> None:
-        self.table.record(row)
-        say(f"{time.monotonic() - self._start:4.0f} s {row}")
+        with self._recording:
+            self.table.record(row)
+            say(f"{time.monotonic() - self._start:4.0f} s {row}")
 
     def make_databases(self) -> None:
+        options = self._options
         done = {key for key, row in self.table.rows.items() if row.seconds is not None}
-        rows = [row for row in planned(self._options) if row.key not in done]
-        methods = {row.method: self._workers(row.method) for row in rows}
-        # The methods that could not get ready are not tried again for each of their rows.
-        broken: dict[str, str] = {}
+        rows = [row for row in planned(options) if row.key not in done or row.method in options.redo]
+        runners = {runner_of(row): self._workers(runner_of(row)) for row in rows}
+        # Those that could not get ready are not tried again for each of their rows.
+        broken: dict[Runner, str] = {}
 
         @contextlib.contextmanager
-        def getting_ready(method: str) -> Iterator[None]:
+        def getting_ready(runner: Runner) -> Iterator[None]:
             try:
                 yield
             except Exception as error:
-                broken[method] = f"did not get ready: {error}"
+                broken[runner] = f"did not get ready: {error}"
 
-        for method in (method for method in methods if method not in (*PEERS, *model_names(self._options.repository))):
-            with getting_ready(method):
-                build(method, self._options.repository, report=say)
-        workers = [(method, worker) for method, own in methods.items() if method not in broken for worker in own]
+        def make(chosen: list[Row], *, alone: bool) -> None:
+            for row in chosen:
+                row.machine, runner = f"{CORES} cores", runner_of(row)
+                if runner in broken or self._left() <= 0:
+                    row.notes = [broken.get(runner, "no time was left")]
+                else:
+                    self._time(row, runners[runner])
+                    row.notes += [] if alone else ["timed beside other work"]
+                self._report(row)
+                if not alone and options.seeds:
+                    self._start_mapping([row], [0])
+
+        for runner in (one for one in runners if one.method not in (*PEERS, *model_names(options.repository))):
+            with getting_ready(runner):
+                build(runner.method, options.repository, report=say)
+        workers = [(runner, worker) for runner, own in runners.items() if runner not in broken for worker in own]
+        pool = ThreadPoolExecutor(2 * len(workers) or 1)
         try:
-            for method, worker in workers:
-                with getting_ready(method):
+            for runner, worker in workers:
+                with getting_ready(runner):
                     worker.start()
             ready_by = time.monotonic() + self._allowed()
             self._make_photos({row.photo_set for row in rows})
-            for method, worker in workers:
-                with getting_ready(method):
+            for runner, worker in workers:
+                with getting_ready(runner):
                     worker.wait_until_ready(ready_by - time.monotonic())
             say(f"{time.monotonic() - self._start:4.0f} s to get ready")
-            for row in rows:
-                row.machine = f"{CORES} cores"
-                if row.method in broken or self._left() <= 0:
-                    row.notes = [broken.get(row.method, "no time was left")]
-                else:
-                    self._time(row, methods[row.method])
-                self._report(row)
+            crowd = [row for row in rows if options.overlap and row.photo_set != CAMERA]
+            make([row for row in rows if row not in crowd], alone=True)
+            shares = [[row for row in crowd if runner_of(row) == runner] for runner in runners]
+            list(pool.map(partial(make, alone=False), shares))
+        except BaseException:
+            # The other threads then start no further row.
+            self._end = -math.inf
+            raise
         finally:
-            with ThreadPoolExecutor(len(workers) or 1) as pool:
-                list(pool.map(Worker.stop, [worker for _, worker in workers]))
+            list(pool.map(Worker.stop, [worker for _, worker in workers]))
+            pool.shutdown()
 
-    def _workers(self, method: str) -> list[Worker]:
+    def _workers(self, runner: Runner) -> list[Worker]:
         """They run in turn on each job."""
-        options, logs = self._options, self._options.out / "logs"
+        options, method, logs = self._options, runner.method, self._options.out / "logs"
         if method == HLOC:
             return [
                 Worker(options.peer_python, "hloc_aliked", [str(options.peer_weights)], logs / f"{HLOC}.log"),
@@ -169,7 +218,8 @@ class Benchmark:
             ]
         if method in PEERS:
             return [Worker(sys.executable, "colmap_sift", ["8192"] * (method == COLMAP_8192), logs / f"{method}.log")]
-        return [Worker(sys.executable, "preset", [str(options.repository), method], logs / f"{method}.log")]
+        opening = [f"--repository={options.repository}", f"--model={method}", *[TRITON] * runner.is_served]
+        return [Worker(sys.executable, "preset", opening, logs / f"{method}{TRITON * runner.is_served}.log")]
 
     def _make_photos(self, wanted: set[str]) -> None:
         options = self._options
@@ -221,23 +271,27 @@ class Benchmark:
         return {"names": some, "pairs": pairs} | scales | settings
 
     def map_databases(self) -> None:
+        self._start_mapping(list(self.table.rows.values()), range(self._options.seeds))
+        for mapping in self._mapping.values():
+            mapping.result()
+
+    def _start_mapping(self, rows: list[Row], seeds: Iterable[int]) -> None:
         """Every database gets its first seed before any gets its second, and the largest start first."""
-        rows = [row for row in self.table.rows.values() if row.seconds and self.table.database_of(row).is_file()]
+        rows = [row for row in rows if row.seconds and self.table.database_of(row).is_file()]
         rows.sort(key=lambda row: -self.table.database_of(row).stat().st_size)
-        jobs = [(row, str(seed)) for seed in range(self._options.seeds) for row in rows if str(seed) not in row.models]
-        pool = ThreadPoolExecutor(CORES)
+        for seed, row in product(map(str, seeds), rows):
+            if seed not in row.models and (row.key, seed) not in self._mapping:
+                self._mapping[row.key, seed] = self._mappers.submit(self._add_model, row, seed)
+
+    def _add_model(self, row: Row, seed: str) -> None:
         try:
-            running = {pool.submit(self._map, *job): job for job in jobs}
-            for finished in as_completed(running):
-                row, seed = running[finished]
-                row.notes = [note for note in row.notes if not note.startswith(f"seed {seed} ")]
-                if error := finished.exception():
-                    row.notes.append(f"seed {seed} {error}")
-                else:
-                    row.models[seed] = finished.result()
-                self._report(row)
-        finally:
-            pool.shutdown(cancel_futures=True)
+            models, notes = {seed: self._map(row, seed)}, []
+        except Exception as error:
+            models, notes = {}, [f"seed {seed} {error}"]
+        with self._recording:
+            row.models |= models
+            row.notes = [note for note in row.notes if not note.startswith(f"seed {seed} ")] + notes
+            self._report(row)
 
     def _map(self, row: Row, seed: str) -> dict[str, float]:
         """In a process of its own, since COLMAP aborts on some databases, which would break a whole pool."""
@@ -258,8 +312,7 @@ class Benchmark:
 def main(arguments: list[str] | None = None) -> int:
     """The status is 1 if a row or a seed is missing."""
     options = parse_options(arguments)
-    with tempfile.TemporaryDirectory() as scratch:
-        benchmark = Benchmark(options, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Benchmark(options, Path(scratch))) as benchmark:
         if not options.map_only:
             benchmark.make_databases()
         benchmark.map_databases()

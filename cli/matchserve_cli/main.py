@@ -42,8 +42,12 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    return parser().parse_args(_with_resize_joined(arguments))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(_with_resize_joined(sys.argv[1:] if arguments is None else arguments))
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     unwind_on_signals()
     tf32.claim_process()
     forestall_empty_entry()

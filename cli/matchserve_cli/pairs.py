@@ -12,6 +12,7 @@ from matchserve_runtime.errors import BadInput
 
 if TYPE_CHECKING:
     from matchserve.photo_sets.job import Connect
+    from matchserve.photo_sets.request import PairsRequest
 
 CAMERA_OPTIONS = ("camera_mode", "camera_model", "camera_params", "intrinsics")
 
@@ -84,21 +85,25 @@ def connector(options: argparse.Namespace) -> "Connect":
     return partial(serving.matcher_for, options, serving.client_options(options), serving.ROLES_FOR_SETS)
 
 
-def run(options: argparse.Namespace) -> None:
-    from matchserve.photo_sets.job import match_photo_set
-    from matchserve.photo_sets.progress import Progress
+def request_of(options: argparse.Namespace) -> "PairsRequest":
     from matchserve.photo_sets.request import PairsRequest
 
-    # OpenCV reads this when it first opens a video. FFmpeg's own complaints would bury ours.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     given = {name: value for name, value in vars(options).items() if value is not None}
-    request = PairsRequest(
+    return PairsRequest(
         **{field.name: given[field.name] for field in fields(PairsRequest) if field.name in given},
         cameras={name: given[name] for name in CAMERA_OPTIONS if name in given},
         settings=serving.checked_settings(options),
     )
+
+
+def run(options: argparse.Namespace) -> None:
+    from matchserve.photo_sets.job import match_photo_set
+    from matchserve.photo_sets.progress import Progress
+
+    # OpenCV reads this when it first opens a video. FFmpeg's own complaints would bury ours.
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     progress = Progress(bars=not options.no_progress)
-    done = match_photo_set(request, connector(options), progress)
+    done = match_photo_set(request_of(options), connector(options), progress)
     print(f"{count(done.matches, 'match', 'matches')} in {count(done.pairs, 'pair')} of {count(done.photos, 'photo')}")
     if done.photos_reused:
         reused = f"{count(done.photos_reused, 'photo')} and {count(done.pairs_reused, 'pair')}"

@@ -50,13 +50,13 @@ def test_a_worker_that_is_late_or_fails_is_started_again(tmp_path):
         worker.do({}, 100)
 
 
-def test_a_broken_method_loses_only_its_row_and_databases_are_mapped_later(tmp_path, repository):
+def test_a_broken_method_loses_only_its_row_and_databases_are_mapped_later(tmp_path, sift_repository):
     room, out = tmp_path / "sets/room", tmp_path / "out"
     poses = scene.save_views(room / "images", 4)
     lines = [" ".join(map(str, [name, *scene.CAMERA.flat, *pose.flat])) for name, pose in poses.items()]
     (room / "cameras.txt").write_text("\n".join(lines))
     (room / "overlap.txt").write_text("# A comment\nview1.png view0.png 99\n")
-    common = [f"--data={tmp_path}", f"--repository={repository}", "--methods", "hloc-aliked", "sift"]
+    common = [f"--data={tmp_path}", f"--repository={sift_repository}", "--methods", "hloc-aliked", "sift"]
     common += [f"--peer-python={tmp_path}/none", f"--peer-weights={tmp_path}"]
 
     assert reconstruction.main([*common, f"--out={out}", "--seeds=0", "--pairs-options=--max-keypoints 700"]) == 1
@@ -75,3 +75,22 @@ def test_a_broken_method_loses_only_its_row_and_databases_are_mapped_later(tmp_p
     assert ours["models"]["0"]["registered"] == 4
     assert ours["models"]["0"]["auc_5"] > 70
     assert "| 4.0 of 4 |" in (moved / "results.md").read_text(encoding="utf-8")
+
+    again = [*common, f"--out={moved}", "--seeds=1", "--pairs-options=--max-keypoints 700", "--overlap"]
+    reconstruction.main([*again, "--redo", "sift"])
+    _, redone = json.loads((moved / "results.json").read_text())
+    assert (redone["database"], redone["models"]["0"]["registered"]) == (ours["database"], 4)
+    assert redone["notes"][-1] == "timed beside other work" not in ours["notes"]
+    assert "extraction" in redone["notes"][-2]
+
+
+def test_the_camera_files_go_through_a_process_and_through_triton(tmp_path, sift_repository):
+    scene.save_views(tmp_path / "sets/room/images", 2)
+    (tmp_path / "camera").mkdir()
+    cv2.imwrite(str(tmp_path / "camera/drone-a.jpg"), cv2.imread(str(tmp_path / "sets/room/images/view0.png")))
+    arguments = [f"--data={tmp_path}", f"--repository={sift_repository}", f"--out={tmp_path}", "--methods=sift"]
+    arguments += ["--focus=sift", "--camera-files=3", "--camera-keypoints=200", "--pairs-options=--resize 320"]
+    assert reconstruction.main([*arguments, "--trials", "camera", "camera-triton"]) == 0
+    own, served = ((tmp_path / f"logs/sift{end}.log").read_text() for end in ("", "--triton"))
+    assert (own.count("3 of 3 pairs verified"), served.count("3 of 3 pairs verified")) == (2, 1)
+    assert "private Triton" in served and "private Triton" not in own
