@@ -117,7 +117,8 @@ def test_triton_is_given_a_stored_plugin_library_beside_the_users_own(tmp_path):
         (tmp_path / file).touch()
     option = "--backend-config=tensorrt,plugins=/theirs.so"
     command = Tritonserver(tmp_path / "tritonserver", None, {}).command(tmp_path, [option])
-    assert command[2:] == [f"{option};{tmp_path}/a/1/libmatchserve_scatter.so"]
+    given = [word for word in command if word.startswith("--backend-config=tensorrt")]
+    assert given == [f"{option};{tmp_path}/a/1/libmatchserve_scatter.so"]
 
 
 @pytest.mark.parametrize(("architecture", "blocks"), [("sm_86", 1), ("sm_90", 2), ("sm_120", 1)])
