@@ -37,6 +37,7 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 SLOWEST = [
     "test_superglue_on_gpu.py",
     "test_disk_on_gpu.py",
+    "test_rolling.py",
     "test_sanitizer.py",
     "test_authors_exports.py",
     "test_installation.py",

@@ -148,8 +148,10 @@ def test_tls_admits_whom_it_should(one_model, pem, mutual):
                 return False
 
     options = [f"--tls-cert={pem}/server.crt", f"--tls-key={pem}/server.key"]
+    # A reload reads configs over HTTP, which must stay closed to everyone else.
+    options += [f"--tls-client-ca={pem}/client.crt", "--reload"] * mutual
     # Loopback too, yet not the address that HTTP is kept to.
-    with serving(one_model, "--host=127.0.0.2", *options, *[f"--tls-client-ca={pem}/client.crt"] * mutual) as process:
+    with serving(one_model, "--host=127.0.0.2", *options) as process:
         trusting = {"ssl": True, "root_certificates": pem / "server.crt"}
         assert not is_admitted()
         assert is_admitted(**trusting) != mutual

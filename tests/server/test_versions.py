@@ -112,6 +112,22 @@ def test_commands_and_load_take_a_version(versioned, photos, tmp_path):
                 matcher.describe(model_version=bad)
 
 
+def test_a_run_goes_on_under_its_version_after_an_update(sift_repository, versioned, photos, tmp_path):
+    def pairs(repository, *flags):
+        options = "--exhaustive", "--resize=160", "--out", tmp_path / "out", "--repository", repository
+        return matchserve_here("pairs", folder, *options, *flags)
+
+    (folder := tmp_path / "photos").mkdir()
+    shutil.copy(photos[0], folder / "a.png")
+    shutil.copy(photos[1], folder / "b.png")
+    assert pairs(sift_repository).returncode == 0
+    shutil.copy(photos[1], folder / "c.png")
+    result = pairs(versioned, "--model-version=1", "--triton")
+    assert result.returncode == 0, result.stderr
+    assert "sift~v1 (onnxruntime fp32)" in result.stdout
+    assert "were done by an earlier run" in result.stdout
+
+
 def test_versions_are_listed_chosen_and_removed(versioned):
     def versions(*flags):
         return matchserve_here("versions", "sift", "--repository", versioned, *flags)
