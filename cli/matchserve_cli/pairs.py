@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--features", type=user_path, metavar="FILE", help="match those in hloc's features.h5 or a COLMAP database"
     )
     parser.add_argument(
-        "--rotation", choices=["auto", "none"], help="auto settles a quarter turn for each photo (default: auto)"
+        "--rotation", choices=["auto", "none"], help="auto settles an angle for each photo (default: auto)"
     )
     parser.add_argument(
         "--plot",

@@ -136,6 +136,18 @@ def for_display(image: ImageLike, label: str) -> tuple[Image.Image, int]:
         raise BadImage(label, str(error)) from error
 
 
+def mask_pixels(path: PathLike, label: str) -> NDArray[np.bool_]:
+    """Where a mask's file allows keypoints, in its stored pixels."""
+    from matchserve_runtime.errors import BadInput
+    from matchserve_runtime.imaging.masks import allowed_by
+
+    try:
+        with Image.open(path) as mask:
+            return allowed_by(np.asarray(mask if mask.mode.startswith(("1", "L", "I", "F")) else mask.convert("RGBA")))
+    except (Image.DecompressionBombError, BadInput, *UNREADABLE) as error:
+        raise BadImage(label, f"has pixels that cannot be read ({error}); give a whole image") from error
+
+
 def teach_pillow_heic(encoded: bytes, purpose: str) -> None:
     """Register the HEIC decoder if this file needs it."""
     if encoded[4:8] == b"ftyp":

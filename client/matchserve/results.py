@@ -37,8 +37,8 @@ class View:
 
     @property
     def pixel_size(self) -> NDArray[np.float64]:
-        """How far one of the view's pixels reaches along the stored image's x and y."""
-        return np.asarray(np.abs(self.to_image[:, :2]).sum(axis=1))
+        """How many stored pixels one of the view's spans, along the stored image's x and y."""
+        return np.asarray(np.hypot(*self.to_image[:, :2].T))
 
     def from_image(self, keypoints: Floats) -> Floats:
         """Map (N, 2) `keypoints` from the stored image into the view."""

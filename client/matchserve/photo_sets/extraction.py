@@ -142,7 +142,10 @@ class SetExtractor:
         settings = self._preview_settings(photo, preview) if preview else model.extraction
         # Keys with a bare count of turns are of photos that were turned on top of their EXIF orientation.
         inputs: list[object] = [model.fingerprint, settings, orientation.rot and f"{orientation.rot} turns"]
-        inputs += [orientation.turns, mask and mask.digest.hex()] if orientation.turns or mask else []
+        inputs += (
+            [orientation.turns, mask and mask.digest.hex()] if orientation.turns or orientation.tilt or mask else []
+        )
+        inputs += [orientation.tilt] if orientation.tilt else []
         if (key := self._store.key_of(*inputs, content=photo.digest)) in self._known:
             return key, None
         features = extract(model.client, photo, orientation, mask, model.name, settings)

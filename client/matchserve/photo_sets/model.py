@@ -65,6 +65,8 @@ class ServedModel:
                 "For today's, choose another --out, or add --overwrite"
             )
         self.turns_photos = settings.get("rotation") == "auto"
+        # A tilted picture has a shape of its own, and empty corners.
+        self.can_tilt = info.takes_masks and len(info.resize) < 2
         self.recorded = settings | ({"masks": True} if request.masks else {})
         defaults = {name: getattr(info, name) for name in SETTINGS}
         self.used = {**defaults, "rotation": "none", "masks": False, **self.recorded}

@@ -149,18 +149,26 @@ class SetRun:
 
     def _settle_turns(self) -> None:
         """A photo keeps its turn for good, since its keypoints may be in a reconstruction."""
-        photo_set = self._photo_set
-        if self._request.overwrite:
+        photo_set, request, progress = self._photo_set, self._request, self._progress
+        if request.overwrite:
             self._store.forget_orientations()
-        digests = self._extractor.digests(name for name in photo_set.names if name not in self._imported)
-        fixed = self._stored_orientations(digests) | dict(photo_set.orientations)
+        own = [name for name in photo_set.names if name not in self._imported]
+        fixed = self._stored_orientations(own) | dict(photo_set.orientations)
+        self._orientations |= fixed
+        # A sequence is nearly always upright, and then the work that the run needs anyway is proof enough.
+        is_sequence = list(request.ways) == ["sequential"] and not request.queries
+        ids = self._extract_all() if is_sequence else {}
+        digests = self._extractor.digests(own)
         if unsettled := [name for name in digests if name not in fixed]:
             on_disk = (name for name in photo_set.names if name in self._imported and photo_set.path(name).is_file())
             anchors = dict.fromkeys(on_disk, Orientation()) | fixed
-            finder = TurnFinder(self._extractor, self._matcher, self._store, anchors, unsettled, self._progress)
-            self._names = [name for name in photo_set.names if name not in self._progress.skipped]
+            finder = TurnFinder(self._extractor, self._matcher, self._store, anchors, unsettled, progress)
+            finder.take_sequence(ids)
+            self._names = [name for name in photo_set.names if name not in progress.skipped]
             self._chooser.use(self._names, lambda: self._similarity)
-            fixed |= finder.settle(lambda thorough: self._chooser.likely_pairs(unsettled, thorough=thorough))
+            fixed |= finder.settle(
+                lambda thorough: self._chooser.likely_pairs(unsettled, thorough=thorough), can_tilt=self._model.can_tilt
+            )
         # Two files with one content share a turn, as they would in the next run.
         by_digest = {digests[name]: fixed[name] for name in digests if name not in self._progress.skipped}
         self._store.set_orientations(by_digest)
@@ -175,8 +183,7 @@ class SetRun:
                 f"{len(many)} photos have up to {max(many)} keypoints, of which the best {self._model.import_limit} "
                 "are matched. Matches point at the keypoints of the file, as it has them"
             )
-        turns = {name: sum(self._orientations[name]) % 4 for name in photos.names}
-        summary = Summary(self._request, self._model, photos.photo_set, counts, turns)
+        summary = Summary(self._request, self._model, photos.photo_set, counts, self._orientations)
         summary.photos_reused = sum(map(self._extractor.is_from_earlier_run, photos.ids.values()))
         summary.verified = {} if self._form.can_verify else None
         return summary

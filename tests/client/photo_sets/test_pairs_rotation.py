@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from matchserve import Client
+from matchserve.photo_sets.inputs.tilting import tilted_picture
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
-from matchserve.photo_sets.rotation.solving import choose_turns
+from matchserve.photo_sets.rotation.solving import choose_angles
+from matchserve.results import View
 from support import scene
 from support.in_process import matchserve_here
 from support.running import COMMAND
@@ -68,6 +70,49 @@ def test_strips_at_any_heading_are_matched_in_stored_pixels(pairs, fly, out, way
     counts = correct_matches(out, to_ground)
     assert sum(first[0] != second[0] and "1" in (first[0], second[0]) for first, second in counts) >= 5
     assert min(counts.values()) > 30
+
+
+def test_strips_between_quarter_turns_are_tilted_under_their_masks_and_stay_so(pairs, fly, out, tmp_path):
+    to_ground = fly([0, 130, 0, 215])
+    (tmp_path / "masks").mkdir()
+    for name in to_ground:
+        Image.fromarray(np.tile(np.arange(SIZE[0]) > 30, (SIZE[1], 1))).save(tmp_path / "masks" / f"{name}.png")
+    options = "--nearby=4", "--masks", tmp_path / "masks"
+    pairs(*options)
+    for name, degrees in summary_of(out)["angles"].items():
+        assert abs(wrapped(degrees + [0, 130, 0, 215][int(name[0])])) <= 5
+    assert min(correct_matches(out, to_ground).values()) > 30
+    for path in index_of(out).values():
+        with np.load(path) as saved:
+            keypoints = np.vstack([saved["keypoints0"], saved["keypoints1"]])
+        assert ((keypoints > (30, -1)) & (keypoints < SIZE)).all()
+    before = files_in(out)
+    pairs(*options)
+    assert files_in(out) == before
+
+
+@pytest.mark.parametrize("degrees", [-45, 20])
+def test_a_tilted_picture_maps_back_to_the_stored_pixels(degrees):
+    """The view is shrunk and mirrored, as EXIF may ask."""
+    y, x = np.mgrid[:300, :400]
+    spot = Image.fromarray((255 * np.exp(-((x - 250) ** 2 + (y - 90) ** 2) / 72)).astype(np.uint8)).convert("RGB")
+    picture = tilted_picture(spot, x < 300, View((150, 200), np.array([[0, 2, 0.5], [2, 0, 0.5]])), degrees)
+    y, x = np.nonzero(picture.allowed)
+    stored, weights = np.c_[x, y, np.ones(len(x))] @ picture.to_image.T, np.asarray(picture.pixels)[y, x, 0]
+    assert np.average(stored, 0, weights) == pytest.approx((250, 90), abs=0.1)
+    assert stored.min() > 10
+    assert 290 < stored[:, 0].max() < 299
+
+
+def test_an_upright_sequence_needs_no_previews_and_a_turned_one_is_still_found(pairs, fly, out, monkeypatch):
+    names = fly([0])
+    calls, extract = [], Client.extract
+    monkeypatch.setattr(Client, "extract", lambda *given, **named: calls.append(named) or extract(*given, **named))
+    pairs("--sequential=2")
+    assert ["resize" in named for named in calls] == [False] * len(names)
+    names = fly([0, 180])
+    pairs("--sequential=2", "--overwrite")
+    assert summary_of(out)["angles"] == {name: 180 * int(name[0]) for name in names}
 
 
 def test_an_upright_set_gives_the_same_matches_for_one_small_extraction_more(
@@ -184,9 +229,22 @@ def test_turns_survive_wrong_angles_at_any_heading(heading, seed):
     angles = {(a, b): Angle(wrapped(true[b] - true[a]), 60) for a, b in near}
     for index in random.choice(len(near), 4):
         angles[near[index]] = Angle(wrapped(angles[near[index]].degrees + 180), 25)
-    turns = choose_turns(list(true), ["22"], angles, near)
-    assert turns["22"] == 0
-    assert max(abs(wrapped(true[name] + 90 * turns[name] - true["22"])) for name in true) < 25
+    chosen = choose_angles(list(true), ["22"], angles, near, can_tilt=False)
+    assert chosen["22"] == 0
+    assert {degrees % 90 for degrees in chosen.values()} == {0}
+    assert max(abs(wrapped(true[name] + chosen[name] - true["22"])) for name in true) < 25
+
+
+@given(st.integers(0, 99))
+@settings(max_examples=20)
+def test_scattered_headings_are_brought_together_despite_a_wrong_angle(seed):
+    random = np.random.default_rng(seed)
+    true = {str(index): random.uniform(0, 360) for index in range(20)}
+    near = [(a, b) for a, b in product(true, true) if 0 < int(b) - int(a) <= 4]
+    angles = {(a, b): Angle(wrapped(true[b] - true[a] + random.normal(0, 2)), 60) for a, b in near}
+    angles["8", "12"] = Angle(wrapped(angles["8", "12"].degrees + 180), 55)
+    chosen = choose_angles(list(true), [], angles, near)
+    assert max(abs(wrapped(true[b] + chosen[b] - true[a] - chosen[a])) for a, b in near) < 22
 
 
 def test_a_walk_round_an_object_is_left_upright_but_for_the_photo_that_is_turned():
@@ -194,4 +252,4 @@ def test_a_walk_round_an_object_is_left_upright_but_for_the_photo_that_is_turned
     names = list(map(str, range(36)))
     near = [(names[index], names[(index + step) % 36]) for index in range(36) for step in (1, 2, 3)]
     angles = {(a, b): Angle(5 + 90 * ((b == "7") - (a == "7")), 80) for a, b in near[::3]}
-    assert choose_turns(names, [], angles, near) == dict.fromkeys(names, 0) | {"7": 3}
+    assert choose_angles(names, [], angles, near) == dict.fromkeys(names, 0) | {"7": 270}

@@ -49,7 +49,7 @@ def test_the_store_is_migrated_whole(stored, store_version):
     with open_output(stored / "npz") as output, np.load(stored / "npz/a_b_matches.npz") as saved:
         np.testing.assert_array_equal(output.store.features(1).keypoints, saved["keypoints0"])
         np.testing.assert_array_equal(output.store.matches(output.store.pair_number((1, 2, "{}")))[0], saved["matches"])
-    assert rows_of(path, "pragma_user_version") == [(3,)]
+    assert rows_of(path, "pragma_user_version") == [(4,)]
     assert (rows_of(path, "features"), rows_of(path, "matches")) == before
 
 

@@ -356,7 +356,7 @@ def test_a_store_in_use_damaged_or_from_a_later_release_is_refused(tmp_path):
         assert "another run is using" in refusal()
         assert output.scratch.is_dir()
     path = tmp_path / ".matchserve/store.db"
-    sqlite3.connect(path).execute("PRAGMA user_version = 4").connection.close()
-    assert "format version 4, from a later matchserve" in refusal()
+    sqlite3.connect(path).execute("PRAGMA user_version = 5").connection.close()
+    assert "format version 5, from a later matchserve" in refusal()
     path.write_text("no database" * 100)
     assert "delete it to start afresh" in refusal()

@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from matchserve.errors import BadImage
-from matchserve.images import MAX_IMAGE_BYTES
+from matchserve.errors import BadImage, MatchserveError
+from matchserve.images import MAX_IMAGE_BYTES, for_display, mask_pixels
 from matchserve.matcher import Matcher
 from matchserve.photo_sets.inputs.headers import Header, read_header
 from matchserve.photo_sets.inputs.photo_set import Orientation
+from matchserve.photo_sets.inputs.tilting import tilted_picture
 from matchserve.results import Features
 
 # This EXIF orientation stands for each number of quarter turns anticlockwise.
@@ -69,6 +70,31 @@ def extract(
         rot, ignore_exif = 0 if header.orientation == TAG_OF_TURNS[rot] else rot, False
     turns, mask_path = (rot + orientation.turns) % 4, mask.path if mask else None
     features = client.extract(photo.path, model, turns=turns, ignore_exif=ignore_exif, mask=mask_path, **settings)
+    if orientation.tilt:
+        features = _tilted(client, photo, mask, features, orientation.tilt, model, settings)
     for file in filter(None, (photo, mask)):
         file.require_unchanged()
     return features
+
+
+def _tilted(
+    client: Matcher,
+    photo: PhotoFile,
+    mask: PhotoFile | None,
+    level: Features,
+    degrees: int,
+    model: str,
+    settings: Mapping[str, Any],
+) -> Features:
+    """The `level` features bring the server's view of the photo. They stand if only the server can read its files."""
+    assert level.view
+    try:
+        stored, _ = for_display(photo.path, str(photo.path))
+        allowed = mask_pixels(mask.path, str(mask.path)) if mask else None
+    except MatchserveError:
+        return level
+    if stored.size != level.image_size or (allowed is not None and allowed.shape[::-1] != stored.size):
+        return level
+    picture = tilted_picture(stored, allowed, level.view, degrees)
+    features = client.extract(picture.pixels, model, mask=picture.allowed, **{**settings, "resize": picture.resize})
+    return picture.in_photo(features, level.image_size)

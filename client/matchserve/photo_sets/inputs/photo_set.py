@@ -13,9 +13,16 @@ class Orientation(NamedTuple):
     rot: int = 0
     # These come on top.
     turns: int = 0
+    # And so do these degrees, from -45 to 44.
+    tilt: int = 0
 
-    def turned(self, turns: int) -> "Orientation":
-        return Orientation(self.rot, (self.turns + turns) % 4)
+    @property
+    def degrees(self) -> int:
+        return (90 * (self.rot + self.turns) + self.tilt) % 360
+
+    def rotated(self, degrees: int) -> "Orientation":
+        turns, tilt = divmod(90 * self.turns + self.tilt + degrees + 45, 90)
+        return Orientation(self.rot, turns % 4, tilt - 45)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from matchserve.photo_sets.output.provenance import Provenance
 from matchserve.results import Features, Floats, Indices, View
 
 STORE = ".matchserve/store.db"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FLOATS, INDICES, WIDE_INDICES = "<f4", "<i2", "<i4"
 # Descriptors are stored multiplied by this. Those from COLMAP's and hloc's files fit the smaller types without loss.
 DESCRIPTOR_SCALES = {"u1": 512, "<f2": 1, FLOATS: 1}
@@ -55,7 +55,10 @@ VERSION_3 = """
 CREATE TABLE arrays (key TEXT PRIMARY KEY, content BLOB);
 CREATE TABLE orientations (photo BLOB PRIMARY KEY, rot INTEGER, turns INTEGER) WITHOUT ROWID;
 """
-MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)
+VERSION_4 = """
+ALTER TABLE orientations ADD COLUMN tilt INTEGER DEFAULT 0;
+"""
+MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3, VERSION_4)
 
 # A pair is known by its two features' ids and the settings of the matcher.
 PairKey = tuple[int, int, str]
@@ -260,7 +263,7 @@ class ResultStore:
         """All of them are kept or none, so that a resumed run settles the same photos together."""
         with self._database:
             rows = ((photo, *orientation) for photo, orientation in orientations.items())
-            self._database.executemany("REPLACE INTO orientations VALUES (?, ?, ?)", rows)
+            self._database.executemany("REPLACE INTO orientations VALUES (?, ?, ?, ?)", rows)
 
     def forget_orientations(self) -> None:
         self._database.execute("DELETE FROM orientations")

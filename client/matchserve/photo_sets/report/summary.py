@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from matchserve.photo_sets.inputs.photo_set import PhotoSet
+from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.model import ServedModel
 from matchserve.photo_sets.pairing.groups import connected_groups
 from matchserve.photo_sets.pairing.orders import NamePair
@@ -26,8 +26,7 @@ class Summary:
     # These are the photos that could be used.
     photo_set: PhotoSet
     keypoint_counts: Mapping[str, int]
-    # The detector saw each photo after this many quarter turns anticlockwise.
-    turns: Mapping[str, int]
+    orientations: Mapping[str, Orientation]
     photos_reused: int = 0
     pairs: int = 0
     pairs_reused: int = 0
@@ -51,7 +50,7 @@ class Summary:
         return [name for name in self.photo_set.names if name not in paired and (name in queries or not queries)]
 
     def report(self) -> Iterator[str]:
-        if turned := [name for name, turns in self.turns.items() if turns]:
+        if turned := [name for name in self.photo_set.names if self.orientations[name].degrees]:
             yield f"Turned {len(turned)} of {self.photos} photos for the detector; keypoints are in the stored pixels"
         if self.verified is None:
             yield "No pair was verified, since that needs the opencv extra: pip install '.[opencv]'"
@@ -90,6 +89,7 @@ class Summary:
 
     def as_json(self, skipped: Mapping[str, str]) -> bytes:
         is_verified = self.verified is not None
+        orientations = {name: self.orientations[name] for name in self.photo_set.names}
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "format": self.request.format,
@@ -105,7 +105,8 @@ class Summary:
             "groups": self.groups() if is_verified else None,
             "unmatched": self.unmatched() if is_verified else None,
             "queries": [name for name in self.photo_set.names if name in self.photo_set.queries],
-            "turns": self.turns,
+            "turns": {name: (one.rot + one.turns) % 4 for name, one in orientations.items()},
+            "angles": {name: one.degrees for name, one in orientations.items()},
             "skipped": skipped,
         }
         return (json.dumps(summary, indent=1) + "\n").encode()

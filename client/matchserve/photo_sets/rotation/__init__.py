@@ -1,4 +1,5 @@
-"""Settles one quarter turn for each photo, since learned models match only photos that are about the same way up.
+"""Settles one angle for each photo, since learned models match only photos that are about the same way up.
 
-`probing.py` measures the angle between a few pairs, and `solving.py` chooses the turns that suit those angles best.
+`probing.py` measures the angles between a few pairs, `headings.py` makes them agree, and `solving.py` chooses how to
+turn each photo.
 """

@@ -17,6 +17,10 @@ FEWEST_AGREEING = 12
 CHANCE_SHARE, CHANCE_FACTOR = 0.5, 4
 # One turn must have this many times the support of any other that disagrees with it by more than this angle.
 CLEAR_LEAD, SAME_DEGREES = 1.5, 30
+# Unless a pair was measured at more than this, no quarter turn would bring it nearer, and its group stays as it is.
+TURNED_DEGREES = 45
+# Rows of crops, roads and windows give wrong angles with up to about 30 matches.
+SURE_SUPPORT = 40
 
 
 class Angle(NamedTuple):
@@ -24,6 +28,14 @@ class Angle(NamedTuple):
 
     degrees: float
     support: int
+
+    @property
+    def is_turned(self) -> bool:
+        return abs(wrapped(self.degrees)) > TURNED_DEGREES
+
+    @property
+    def is_sure(self) -> bool:
+        return self.support >= SURE_SUPPORT
 
 
 def fit_angle(points0: Floats, points1: Floats, long_side: float) -> Angle:

@@ -1,6 +1,5 @@
-"""From the angles between some pairs to a quarter turn for every photo."""
+"""From the angles between some pairs to the angle at which the detector sees each photo."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,42 +9,37 @@ from numpy.typing import NDArray
 
 from matchserve.photo_sets.pairing.groups import connected_groups
 from matchserve.photo_sets.pairing.orders import NamePair
-from matchserve.photo_sets.rotation.angles import Angle, wrapped
+from matchserve.photo_sets.rotation.angles import SAME_DEGREES, Angle, wrapped
+from matchserve.photo_sets.rotation.headings import headings
 
-# A pair is taken to be worth half at this angle, and next to nothing at a quarter turn.
-HALF_LOST_DEGREES = 40
-# Unless a pair was measured at more than this, no quarter turn would bring it nearer, and its group stays as it is.
-TURNED_DEGREES = 45
+# A hard pair, as over rows of crops, is taken to be worth half at the first angle, and an easy one at the second.
+HALF_LOST_DEGREES = 18, 40
 # A measured pair counts fully from this support on. One whose angle is only inferred counts this much.
 FULL_SUPPORT, INFERRED_WEIGHT = 50, 0.3
+# Any angle but a quarter turn costs time and resamples the photo, so it must gain this share of its pairs' worth.
+TILT_COST = 0.04
+# To begin with, a photo that is this near to a quarter turn takes it.
+NEAR_ENOUGH_DEGREES = 10
 # Of two solutions that are as good, the one that turns fewer photos wins, and then the one that keeps the first.
 UNTURNED_BONUS = 1e-3
-HEADING_STEP, MOST_SWEEPS = 5, 10
+DEGREES_IN_A_STEP, MOST_SWEEPS = 5, 10
 
 
-def headings(names: Sequence[str], angles: Mapping[NamePair, Angle]) -> dict[str, float]:
-    """Each photo's angle from the first of its group, along the best supported pairs: a maximum spanning tree."""
-    edges = defaultdict[str, list[tuple[int, str, float]]](list)
-    for (first, second), (degrees, support) in angles.items():
-        edges[first].append((-support, second, degrees))
-        edges[second].append((-support, first, -degrees))
-    found: dict[str, float] = {}
-    for root in names:
-        frontier = [(0, root, 0.0)]
-        while frontier:
-            _, name, heading = heapq.heappop(frontier)
-            if name not in found:
-                found[name] = heading
-                for rank, other, degrees in edges[name]:
-                    heapq.heappush(frontier, (rank, other, heading + degrees))
-    return found
-
-
-def choose_turns(
-    names: Sequence[str], fixed: Container[str], angles: Mapping[NamePair, Angle], likely: Iterable[NamePair]
+def choose_angles(
+    names: Sequence[str],
+    fixed: Container[str],
+    angles: Mapping[NamePair, Angle],
+    likely: Iterable[NamePair],
+    *,
+    can_tilt: bool = True,
 ) -> dict[str, int]:
-    """The turns that leave the measured and the `likely` pairs nearest to the same way up. The `fixed` get none."""
-    heading, turns = headings(names, angles), dict.fromkeys(names, 0)
+    """The degrees that leave the measured and the `likely` pairs nearest to the same way up. The `fixed` get none."""
+    heading, chosen = headings(names, angles), dict.fromkeys(names, 0)
+    angles = {
+        (first, second): angle
+        for (first, second), angle in angles.items()
+        if angle.is_sure or abs(wrapped(heading[second] - heading[first] - angle.degrees)) <= SAME_DEGREES
+    }
     groups = connected_groups(names, angles)
     group_of = {name: number for number, group in enumerate(groups) for name in group}
     edges = defaultdict[int, dict[NamePair, tuple[float, float]]](dict)
@@ -54,55 +48,68 @@ def choose_turns(
             edges[group_of[first]][first, second] = heading[second] - heading[first], INFERRED_WEIGHT
     for pair, (degrees, support) in angles.items():
         edges[group_of[pair[0]]][pair] = degrees, min(1, support / FULL_SUPPORT)
-    for number in {group_of[pair[0]] for pair, angle in angles.items() if abs(wrapped(angle.degrees)) > TURNED_DEGREES}:
-        group = _Group(groups[number], fixed, edges[number])
-        turns.update(zip(groups[number], group.solve([heading[name] for name in groups[number]]), strict=True))
-    return turns
+    turned = [(group_of[pair[0]], angle) for pair, angle in angles.items() if angle.is_turned]
+    may_tilt = {number for number, angle in turned if angle.is_sure and can_tilt}
+    for number in dict(turned):
+        group = _Group(groups[number], fixed, edges[number], DEGREES_IN_A_STEP if number in may_tilt else 90)
+        chosen.update(zip(groups[number], group.solve([heading[name] for name in groups[number]]), strict=True))
+    return chosen
+
+
+def _worth(degrees: NDArray[Any]) -> NDArray[Any]:
+    """Of pairs that are left so far apart, from 0 to 1."""
+    squared = np.square((degrees + 180) % 360 - 180)
+    return np.asarray(sum(1 / (1 + np.square(squared / half**2)) for half in HALF_LOST_DEGREES) / 2)
 
 
 class _Group:
-    """`edges` gives each pair's angle and weight."""
+    """Connected photos. Each edge has its pair's angle and a weight, and a photo may take any multiple of `step`."""
 
     def __init__(
-        self, names: Sequence[str], fixed: Container[str], edges: Mapping[NamePair, tuple[float, float]]
+        self, names: Sequence[str], fixed: Container[str], edges: Mapping[NamePair, tuple[float, float]], step: int
     ) -> None:
         place = {name: index for index, name in enumerate(names)}
-        self._is_free = np.array([name not in fixed for name in names])
-        self._first, self._second = np.array([(place[first], place[second]) for first, second in edges]).T
-        degrees, weights = np.array(list(edges.values())).T
-        left = (degrees[:, None] + 90 * np.arange(4) + 180) % 360 - 180
-        # This is what each pair is worth when its second photo is turned 0 to 3 times more than its first.
-        self._worth = weights[:, None] / (1 + (left / HALF_LOST_DEGREES) ** 4)
+        self._is_free, self._step = np.array([name not in fixed for name in names]), step
+        self._first, self._second = np.array([[place[name] for name in pair] for pair in edges]).T
+        self._degrees, self._weights = np.array(list(edges.values())).T
         self._edges_of: list[list[int]] = [[] for _ in names]
         for edge, ends in enumerate(zip(self._first, self._second, strict=True)):
             for end in ends:
                 self._edges_of[end].append(edge)
+        self._tilt_costs = TILT_COST * np.array([self._weights[own].sum() for own in self._edges_of])
 
     def solve(self, headings: Sequence[float]) -> list[int]:
         """Strips may be flown at any heading, so every heading is tried as the one to turn all photos towards."""
-        starts = (
-            np.rint((towards - np.array(headings)) / 90).astype(int) % 4 for towards in range(0, 360, HEADING_STEP)
-        )
-        aligned = max((turns * self._is_free for turns in starts), key=self._score)
+        starts = (self._nearest(towards - np.array(headings)) for towards in range(0, 360, DEGREES_IN_A_STEP))
+        aligned = max(starts, key=self._score)
         # Headings drift along a chain, as around an object, and then it is better to start from no turns.
         best = max(map(self._improved, (np.zeros_like(aligned), aligned)), key=self._score)
-        shifts = range(4 if self._is_free.all() else 1)
-        return list(max(((best + shift) % 4 for shift in shifts), key=self._score).tolist())
+        shifts = range(0, 360, self._step) if self._is_free.all() else [0]
+        return list(max(((best + shift) % 360 for shift in shifts), key=self._score).tolist())
 
-    def _score(self, turns: NDArray[Any]) -> float:
-        worth = self._worth[np.arange(len(self._worth)), (turns[self._second] - turns[self._first]) % 4].sum()
-        return float(worth + UNTURNED_BONUS * (np.count_nonzero(turns == 0) + 0.5 * (turns[0] == 0)))
+    def _nearest(self, wanted: NDArray[Any]) -> NDArray[Any]:
+        quarters, steps = (step * np.rint(wanted / step).astype(int) for step in (90, self._step))
+        return np.asarray(
+            np.where(abs(wanted - quarters) <= NEAR_ENOUGH_DEGREES, quarters, steps) % 360 * self._is_free
+        )
 
-    def _improved(self, turns: NDArray[Any]) -> NDArray[Any]:
-        """Each photo in turn takes the turn that suits its partners best, until none changes."""
-        turns, options = turns.copy(), np.arange(4)[:, None]
+    def _score(self, chosen: NDArray[Any]) -> float:
+        worth = self._weights @ _worth(self._degrees + chosen[self._second] - chosen[self._first])
+        is_unturned = (chosen + 45) % 360 < 90
+        bonus = UNTURNED_BONUS * (np.count_nonzero(is_unturned) + 0.5 * is_unturned[0])
+        return float(worth - self._tilt_costs @ (chosen % 90 != 0) + bonus)
+
+    def _improved(self, chosen: NDArray[Any]) -> NDArray[Any]:
+        """Each photo in turn takes the angle that suits its partners best, until none changes."""
+        chosen, options = chosen.copy(), np.arange(0, 360, self._step)
         for _ in range(MOST_SWEEPS):
-            before = turns.copy()
+            before = chosen.copy()
             for photo in np.flatnonzero(self._is_free):
                 edges = self._edges_of[photo]
-                first, second = self._first[edges], self._second[edges]
-                relative = np.where(first == photo, turns[second] - options, options - turns[first]) % 4
-                turns[photo] = self._worth[edges, relative].sum(axis=1).argmax()
-            if np.array_equal(turns, before):
+                first, second, degrees = self._first[edges], self._second[edges], self._degrees[edges]
+                wanted = np.where(first == photo, chosen[second] + degrees, chosen[first] - degrees)
+                worth = _worth(wanted - options[:, None]) @ self._weights[edges]
+                chosen[photo] = options[(worth - self._tilt_costs[photo] * (options % 90 != 0)).argmax()]
+            if np.array_equal(chosen, before):
                 break
-        return turns
+        return chosen
