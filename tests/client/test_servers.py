@@ -202,6 +202,8 @@ def test_a_rebuilt_model_neither_inherits_results_nor_adds_to_the_old_ones(
         ("UNAVAILABLE", "failed to connect to all addresses; last error: Socket closed", False, 1),
         ("UNAVAILABLE", "failed to connect to all addresses; last error: Socket closed", True, 50),
         ("UNAVAILABLE", "Server is stopping, scheduler for model has stopped accepting new", True, 50),
+        ("UNAVAILABLE", "Server is stopping, scheduler for model has stopped", False, 50),
+        ("UNAVAILABLE", 'the server is stopping\n{"matchserve": {"code": "stopping"}}', False, 50),
         ("UNAVAILABLE", "Socket closed", False, retries.MOST_LOSSES),
         ("UNAVAILABLE", "Request for unknown model: 'sif' is not found", True, 1),
         ("UNAVAILABLE", "This protocol is restricted, expecting header 'token'", True, 1),

@@ -31,7 +31,7 @@ CAUSES_BY_WORDS = {
     Cause.LOST: "(?!failed to connect).*(Socket closed|Connection reset|Broken pipe|Stream removed|RST_STREAM|recvmsg"
     "|sendmsg|ping timeout|Stub process .* not healthy)",
 }
-CAUSES_BY_CODE = {errors.ServerBusy.code: Cause.BUSY}
+CAUSES_BY_CODE = {errors.ServerBusy.code: Cause.BUSY, "stopping": Cause.STOPPING}
 CAUSES_BY_STATUS = {"CANCELLED": Cause.LOST, "UNAUTHENTICATED": Cause.REFUSED, "PERMISSION_DENIED": Cause.REFUSED}
 TLS_REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "give its authority's certificate with --tls-ca or Tls(ca=...), or renew its own",

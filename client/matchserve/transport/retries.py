@@ -47,7 +47,7 @@ class Retries:
         elif failure.cause is Cause.LOST:
             self._away_since, self._losses = None, self._losses + 1
             again = self._losses < MOST_LOSSES and self._may_wait()
-        elif failure.cause is Cause.STOPPING or failure.details.get("code") == "stopping":
+        elif failure.cause is Cause.STOPPING:
             again = self._may_wait()
         elif failure.cause is Cause.UNLOADED:
             again = model_answered and self._may_wait()
