@@ -114,6 +114,8 @@ def client(engine, precisions, builds, tmp_path_factory):
         for preset in ORACLES
         for precision, suffix in precisions.items()
     }
+    # Other modules ask a GPU for its default engine, and share their builds with this one.
+    engine = engine if engine == "onnxruntime" else "auto"
     folder = builds.gather(tmp_path_factory.mktemp("presets"), *requests.values(), engine=engine)
     for request in requests.values():
         assert "Weights: as published" in builds.of(*request.split(), engine=engine).printed
