@@ -176,8 +176,8 @@ def test_a_list_counts_a_pair_and_its_reverse_once(pairs, folder, out, tmp_path)
 
 def test_a_run_redoes_only_what_has_changed(extracted, pairs, folder, out, client, url, room):
     def work(*arguments):
-        # An empty pair asks for the fingerprint, another for the description, and a third tries a match threshold.
-        before = requests_to(url, "sift_matcher") + 2 + ("--match-threshold" in arguments)
+        # An empty pair asks for the fingerprint, and another for the description.
+        before = requests_to(url, "sift_matcher") + 2
         extracted.clear()
         pairs(folder, "--exhaustive", *arguments)
         return [len(extracted), requests_to(url, "sift_matcher") - before]
