@@ -31,6 +31,8 @@ DESCRIPTOR_SCALES = {"u1": 512, "<f2": 1, FLOATS: 1}
 LOADED_BYTES = 180 * 10**6
 # Python spends this much on a photo's features, even if they have no keypoints.
 ENTRY_BYTES = 2000
+# Between extracting and matching, while the model has nothing to do, each outline is asked for several times.
+LOADED_OUTLINES = 10_000
 FLUSH_BYTES = 4 * 10**6
 # This is the most work that kill -9 loses. A commit for each pair would take as long as a GPU takes to match it.
 SECONDS_BETWEEN_COMMITS = 0.5
@@ -136,6 +138,7 @@ class ResultStore:
         self._database, self._start_flush = database, start_flush
         self._flush, self._unflushed_bytes, self._commit_due = start_flush(), 0, 0.0
         self._loaded: LRUCache[int, Features] = LRUCache(LOADED_BYTES, _size)
+        self._outlines: LRUCache[int, Outline] = LRUCache(LOADED_OUTLINES)
 
     @staticmethod
     def key_of(*inputs: object, content: bytes = b"") -> str:
@@ -217,6 +220,11 @@ class ResultStore:
         return np.frombuffer(blob, FLOATS).reshape(-1, 2)
 
     def outline(self, feature_id: int) -> Outline:
+        if feature_id not in self._outlines:
+            self._outlines[feature_id] = self._read_outline(feature_id)
+        return self._outlines[feature_id]
+
+    def _read_outline(self, feature_id: int) -> Outline:
         text, size = self._database.execute(
             "SELECT facts, length(scores) FROM features WHERE id = ?", (feature_id,)
         ).fetchone()
