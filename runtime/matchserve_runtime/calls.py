@@ -1,6 +1,6 @@
 """What a caller asks of a model, from files and parameters to named outputs, whether or not a server is in between."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,13 +31,21 @@ class Call:
     tries_turns: bool = False
 
 
-def image_call(manifest: Manifest, files: Mapping[str, File | Opener], parameters: Mapping[str, object]) -> Call:
-    """`files` holds `image`, or `image0` and `image1`, and any of their masks: `mask`, `mask0` and `mask1`."""
+def image_call(
+    manifest: Manifest,
+    files: Mapping[str, File | Opener],
+    parameters: Mapping[str, object],
+    sent_as: Collection[str] = (),
+) -> Call:
+    """`files` holds `image`, or `image0` and `image1`, and any of their masks: `mask`, `mask0` and `mask1`.
+
+    `sent_as` has the caller's names for them, if those were others.
+    """
     suffixes = [""] if "image" in files else ["0", "1"]
     images, masks = ({kind + suffix for suffix in suffixes} for kind in ("image", "mask"))
     if not (manifest.detector and images <= files.keys() <= images | masks):
         raise BadInput(
-            f"this request has {', '.join(files) or 'no inputs'}; give one image or file to extract, "
+            f"this request has {', '.join(sent_as or files) or 'no inputs'}; give one image or file to extract, "
             "two to match, or all the features of two"
         )
     accepted = EXTRACTION + (TURNING_ONE if "image" in files else MATCHING + TURNING_A_PAIR)

@@ -64,7 +64,7 @@ class DirectStep(MatchingStep[_Job]):
             call = Call([from_tensors(tensors, side, self.manifest) for side in (0, 1)], settings)
         else:
             files = {name.replace("file", "image"): _content(x, name) for name, x in sorted(tensors.items())}
-            call = image_call(self.manifest, files, request.parameters)
+            call = image_call(self.manifest, files, request.parameters, tensors.keys())
         return _Job(request, call, by_handoff)
 
     def run(self, jobs: Sequence[_Job]) -> list[Answer]:
