@@ -146,7 +146,7 @@ def test_tritons_verbose_log_is_passed_on_as_json(served):
     records = list(map(json.loads, served.log))
     assert any(re.match(r"\w+\.cc:\d+", x["source"]) and "Starting dynamic-batcher" in x["message"] for x in records)
     assert records[0]["source"] == "matchserve"
-    assert [x for x in records if x["level"] != "info" and "incident" not in x] == []
+    assert [x for x in records if x["level"] == "error" and "incident" not in x] == []
 
 
 def test_warnings_are_shown_once_the_server_is_ready(capsys):

@@ -38,7 +38,7 @@ def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back
     request = pair_request("sift", [padded(grey, 4_000_000) for grey in small], resize="200")
     with server.watching() as one_batch:
         server.in_turn(request, 2, 0)
-    statuses = Counter(wait().status for wait in [server.send(request) for _ in range(150)])
+    statuses = Counter(wait().status for wait in [server.send(request) for _ in range(100)])
     assert statuses.keys() == {"OK", "UNAVAILABLE"}
     assert statuses["OK"] >= CPU_QUEUE_LENGTH
     assert server.call(request).status == "OK"

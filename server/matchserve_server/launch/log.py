@@ -45,15 +45,19 @@ class ServerLog:
 
     def __init__(self, form: str, *, verbose: bool, triton_options: Sequence[str]) -> None:
         self._as_json = form == "json"
-        self._verbose = verbose or bool(ASKS_FOR_MORE.search(" ".join(triton_options)))
+        self._spans_lines = bool(ASKS_FOR_MORE.search(" ".join(triton_options)))
+        self._verbose, self._level = verbose or self._spans_lines, "info"
         # Before the server is ready, a failure is reported once, by the error that ends the command.
         self._held: list[str] | None = []
         self._lock = threading.Lock()
 
     def show(self, line: str) -> None:
         """Takes a line of Triton's."""
-        if self._verbose or level_of(line) != "info":
-            text = _record(level_of(line), **_fields(line)) if self._as_json else line
+        # Some of Triton's verbose messages, such as a model's config, go on in lines that have no level.
+        if not self._spans_lines or LINE.match(line) or line.startswith("Signal ("):
+            self._level = level_of(line)
+        if self._verbose or self._level != "info":
+            text = _record(self._level, **_fields(line)) if self._as_json else line
             with self._lock:
                 if self._held is None or self._verbose:
                     print(text, file=sys.stderr, flush=True)
