@@ -95,7 +95,8 @@ class SetRun:
             pairing = orders.only(pairing, lambda pair: pair[0] != pair[1])
         total = _count_pairs(pairing, list(ids))
 
-        photos = Photos(replace(self._photo_set, names=list(ids)), ids, self._store)
+        is_learned = self._model.info.extractor not in (None, "sift")
+        photos = Photos(replace(self._photo_set, names=list(ids)), ids, self._store, of_one_scale=is_learned)
         summary = self._new_summary(photos)
         progress.end_phase("pairing")
         with output.writing(SUMMARY) as file:

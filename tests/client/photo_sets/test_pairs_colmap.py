@@ -13,6 +13,7 @@ import pycolmap
 import pytest
 from PIL import ExifTags, Image
 
+from matchserve.photo_sets.report.verification import close_fits
 from support import scene
 from support.running import installed_apart
 from support.sets import copy_photos, rows_of, run_pairs
@@ -118,3 +119,15 @@ def test_a_database_that_is_being_written_is_left_alone(url, folder, out, databa
     with closing(sqlite3.connect(database)) as connection:
         connection.execute("BEGIN IMMEDIATE")
         assert "another program is using" in run_pairs(url, folder, out, *OPTIONS, status=2).stderr
+
+
+def test_only_matches_that_are_loose_for_their_own_pair_are_dropped():
+    """The camera moves along x, so a match's error is its step along y."""
+    random, sideways = np.random.default_rng(0), np.array([[0, 0, 0], [0, 0, -1], [0, 1, 0.0]])
+    points = random.uniform(0, 1000, (400, 2))
+    partners = points + np.c_[random.uniform(0, 80, 400), random.uniform(-0.3, 0.3, 400)]
+    partners[:20, 1] += 2
+    assert close_fits(points, partners, sideways, 0.5).tolist() == [False] * 20 + [True] * 380
+    assert close_fits(points[:99], partners[:99], sideways, 0.5).all()
+    partners[:, 1] = points[:, 1] + random.uniform(-3, 3, 400)
+    assert close_fits(points, partners, sideways, 0.5).all()

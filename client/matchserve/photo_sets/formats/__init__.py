@@ -27,12 +27,17 @@ class Side(NamedTuple):
 
     keypoints: Floats
     tolerance: float
+    # Whether all its keypoints are about as exact as each other, which SIFT's, found at many scales, are not.
+    is_of_one_scale: bool
 
 
 class Photos:
     """The photos that could be read. Their features stay on disk until they are asked for."""
 
-    def __init__(self, photo_set: PhotoSet, ids: Mapping[str, int], store: ResultStore) -> None:
+    def __init__(
+        self, photo_set: PhotoSet, ids: Mapping[str, int], store: ResultStore, *, of_one_scale: bool = False
+    ) -> None:
+        self._are_of_one_scale = of_one_scale
         self.photo_set, self.ids, self.names, self._store = photo_set, ids, list(ids), store
         self.side = lru_cache(2 * LARGEST_BLOCK)(self._side)
 
@@ -48,7 +53,7 @@ class Photos:
     def _side(self, name: str) -> Side:
         outline = self.outline(name)
         pixel = max(1, outline.view.pixel_size.max(), max(outline.image_size) / USUAL_LONG_SIDE)
-        return Side(self._store.keypoints(self.ids[name]), float(TOLERANCE_PIXELS * pixel))
+        return Side(self._store.keypoints(self.ids[name]), float(TOLERANCE_PIXELS * pixel), self._are_of_one_scale)
 
 
 @dataclass(frozen=True)

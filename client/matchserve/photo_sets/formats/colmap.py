@@ -39,6 +39,9 @@ LEAST_SHARE_IN_PLACE = 0.25
 SCREENING_ITERATIONS, SCREENING_PIXELS, CHANCE_INLIERS = 10_000, 4.0, 12
 # A fundamental matrix describes these models well enough for that.
 NEARLY_PINHOLE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
+# COLMAP accepts 4 pixels, where most matches lie within a fraction of one, and the loose ones bend the poses. They are
+# dropped from calibrated and uncalibrated pairs, but never within this share of the tolerance: half a detector's pixel.
+EPIPOLAR_CONFIGS, LEAST_SHARE_OF_TOLERANCE = (2, 3), 0.25
 NO_MATCHES = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
 
@@ -133,8 +136,8 @@ class Colmap(Format):
         is_kept = (matches >= 0).all(axis=1)
         matches, cameras = matches[is_kept], [self._cameras[image.camera_id] for image in images]
 
-        is_hopeless = False
-        if verification.IS_POSSIBLE and all(camera.model.name in NEARLY_PINHOLE for camera in cameras):
+        is_hopeless, are_pinholes = False, all(camera.model.name in NEARLY_PINHOLE for camera in cameras)
+        if verification.IS_POSSIBLE and are_pinholes:
             points = keypoints[0][matches[:, 0]], keypoints[1][matches[:, 1]]
             # Chance gives dozens among the hundreds of matches of nearest neighbours, so those get the full test.
             is_many = len(matches) >= verification.MOST_TESTED // 2
@@ -142,6 +145,16 @@ class Colmap(Format):
             fit = verification.quick_fit(*points, pair.matching_scores0[matched][is_kept], pixels, SCREENING_ITERATIONS)
             is_hopeless = not fit.holds if is_many else fit.agreeing <= CHANCE_INLIERS
         geometry = two_view_geometry(cameras, keypoints, matches[:0] if is_hopeless else matches)
+        if (
+            first.is_of_one_scale
+            and are_pinholes
+            and int(geometry.config) in EPIPOLAR_CONFIGS
+            and geometry.F is not None
+        ):
+            fitting = geometry.inlier_matches
+            points = keypoints[0][fitting[:, 0]], keypoints[1][fitting[:, 1]]
+            least = LEAST_SHARE_OF_TOLERANCE * max(first.tolerance, second.tolerance)
+            geometry.inlier_matches = fitting[verification.close_fits(*points, geometry.F, least)]
         inliers = 0 if int(geometry.config) in USELESS_CONFIGS else len(geometry.inlier_matches)
         return replace(pair, inliers=inliers, geometry=((images[0].image_id, images[1].image_id), matches, geometry))
 
