@@ -76,13 +76,19 @@ def write(op: NodeWriter, node: onnx.NodeProto, data: str, indices: str, largest
         old = op("GatherElements" if by_element else "GatherND", table, targets, **along)
         updates = _reduced(op, old, op.unsqueeze(updates, axis), same, reduction, largest.dtype, axis + 1, opset)
     if not by_row:
-        # Of the updates of one target, all but the last go to the spare entry. Floats count these exactly.
-        order = op.cast(numbers(op.length(indices, axis)), np.float32)
+        # Of the updates of one target, all but the last go to spare entries. Floats count these exactly.
+        length, spares = op.length(table, axis), op.length(indices, axis)
+        order = op.cast(numbers(spares), np.float32)
         is_later = op("Greater", op.unsqueeze(order, axis), op.unsqueeze(order, axis + 1))
         rivals = op.reduce("ReduceSum", op.cast(op("And", same, is_later), np.float32), axis + 1, opset)
         is_last = op("Less", rivals, op.constant(0.5, np.float32))
-        targets = op("Where", is_last, targets, op("Sub", op.length(table, axis), op.constant(1)))
-    written = op(node.op_type, table, targets, updates, name=node.name, **along)
+        targets = op("Where", is_last, targets, op("Add", numbers(spares), length))
+        # Each has its own, because TensorRT for RTX writes no more updates than the data has entries.
+        entries = op("Min", op.count_to(op("Add", length, spares)), op("Sub", length, op.constant(1)))
+        written = op(node.op_type, op("Gather", table, entries, axis=axis), targets, updates, name=node.name, **along)
+        written = op("Gather", written, op.count_to(length), axis=axis)
+    else:
+        written = op(node.op_type, table, targets, updates, name=node.name, **along)
     return written if by_element else op("Reshape", written, op("Shape", data), allowzero=1)
 
 
