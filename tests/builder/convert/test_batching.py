@@ -12,16 +12,18 @@ import torch
 import tritonclient.grpc as triton
 
 from matchserve import InputError
+from matchserve_bench.perf_analyzer import OLD_WHEEL, find_perf_analyzer
 from matchserve_builder.convert import batching
 from matchserve_builder.convert.convert import convert
 from matchserve_builder.convert.original import Original
 from matchserve_builder.convert.profiles import find_profile
 from matchserve_runtime.engines.joining import run_joined
+from matchserve_runtime.errors import Failure
 from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import FILE_NAME, Conversion
 from matchserve_server.launch.server import running_server
 from support import graphs, torch_models
-from support.running import all_at_once, matchserve, wait_for_batches
+from support.running import all_at_once, installed_apart, matchserve, wait_for_batches
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -189,7 +191,11 @@ def test_a_conversion_of_an_earlier_release_is_not_batched(repository, tmp_path)
     assert not Conversion.read(tmp_path).batched
 
 
-def test_bench_measures_it(url, analyzer, tmp_path):
+def test_bench_measures_it(url, tmp_path):
+    try:
+        analyzer = find_perf_analyzer().path
+    except Failure:
+        analyzer = installed_apart(OLD_WHEEL) / "bin" / "perf_analyzer"
     np.savez(tmp_path / "sample.npz", **request(16))
     words = "bench", "--url", url, "--perf-analyzer", analyzer
     result = matchserve(*words, "--sample=sample.npz", "--concurrency=2", "--seconds=3", "--json", cwd=tmp_path)

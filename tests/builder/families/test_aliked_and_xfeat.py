@@ -119,7 +119,8 @@ def client(engine, precisions, builds, tmp_path_factory):
     folder = builds.gather(tmp_path_factory.mktemp("presets"), *requests.values(), engine=engine)
     for request in requests.values():
         assert "Weights: as published" in builds.of(*request.split(), engine=engine).printed
-    options = {"only": list(requests), "extra_options": ["--model-load-thread-count=12"]}
+    only = [name + role for name in requests for role in ("", "_cached")]
+    options = {"only": only, "extra_options": ["--model-load-thread-count=12"]}
     with running_server(folder, **options) as server, Client(server.url) as served:
         yield served
 

@@ -42,11 +42,11 @@ def canvas_cases(building, photos):
 
 @pytest.fixture(scope="module")
 def bucket_cases(canvas_cases, photos):
-    """Features at the edges of every bucket, each with the unpadded oracle's partners."""
+    """Features at the edges of each bucket, with the unpadded oracle's partners. ALIKED's tests have the largest."""
     second = cv2.resize(np.asarray(Image.open(photos[1])), (1001, 675))
-    features = canvas_cases[1001, 675][1], authors.disk(second, BUCKETS[-1])
-    assert [len(side) for side in features] == [BUCKETS[-1]] * 2
-    edges = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= BUCKETS[-1]]
+    features = canvas_cases[1001, 675][1], authors.disk(second, 4096)
+    assert [len(side) for side in features] == [4096] * 2
+    edges = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= 4096]
     counts = [(0, 9), (9, 0), (1, 1), (2, 2), *((count, min(count - 50, 600))[:: (-1) ** count] for count in edges)]
     pairs = [tuple(map(best, features, pair)) for pair in counts]
     return [(pair, authors.lightglue(*pair)["matches0"]) for pair in pairs]

@@ -11,7 +11,7 @@ import pytest
 
 from matchserve import InputError
 from matchserve_builder.plans.networks import BUCKETS, CANVASES
-from matchserve_runtime.checks.agreement import Reference
+from matchserve_runtime.checks.agreement import FILE_NAME, Reference
 from matchserve_runtime.errors import Failure
 from matchserve_runtime.store.manifest import Manifest
 from matchserve_runtime.store.repository import Role, model_names, version_folder
@@ -97,13 +97,11 @@ def test_graffiti(client, data):
 
 
 @pytest.fixture(scope="module")
-def bucket_cases(greys):
-    """Features at the edges of every bucket, each with the unpadded oracle's partners."""
-    features = [authors.superpoint(cv2.resize(grey, (1600, 1080)), BUCKETS[-1], keypoint_threshold=0) for grey in greys]
-    assert [len(side) for side in features] == [BUCKETS[-1]] * 2
-    edges = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= BUCKETS[-1]]
-    counts = [(0, 9), (9, 0), (1, 1), (2, 2), *((count, min(count - 50, 4000))[:: (-1) ** count] for count in edges)]
-    pairs = [tuple(map(best, features, pair)) for pair in counts]
+def bucket_cases(many_features):
+    """Features at the edges of each bucket but the largest, with the unpadded oracle's partners."""
+    edges = [count for bucket in BUCKETS for count in (bucket - 1, bucket, bucket + 1) if count <= 4096]
+    counts = [(0, 9), (9, 0), (1, 1), (2, 2), *((count, count - 50)[:: (-1) ** count] for count in edges)]
+    pairs = [tuple(map(best, many_features, pair)) for pair in counts]
     with ThreadPoolExecutor(4) as pool:
         return list(zip(pairs, pool.map(lambda pair: authors.superglue(*pair)["matches0"], pairs), strict=True))
 
@@ -123,6 +121,18 @@ def test_every_bucket_alone_and_batched(client, public_client, url, bucket_cases
     print(f"{model}: at worst {share:.2%} of {count} keypoints have the oracle's partner")
     assert share >= required
     assert batches_above_one(url, f"{model}_matcher") > before
+
+
+def test_the_largest_bucket(client, greys):
+    """Among so many keypoints, rounding in fp32 changes a partner or two."""
+    first, second = (client.extract(x, MODEL, resize=1600, max_keypoints=8192, keypoint_threshold=0) for x in greys)
+    assert len(first) == BUCKETS[-1]
+    expected = authors.superglue(first, second := best(second, 2000))["matches0"]
+    for model, required in ("outdoor-fp32", 0.995), (MODEL, 0.94):
+        found = client.match_features(first, second, model).matches0
+        shared = np.count_nonzero((found == expected) & (expected >= 0))
+        print(f"{model}: {shared} of {np.count_nonzero(expected >= 0)} matches")
+        assert shared >= required * max(np.count_nonzero(found >= 0), np.count_nonzero(expected >= 0)) > 500
 
 
 @pytest.mark.parametrize(
@@ -181,6 +191,6 @@ def test_a_plan_built_without_a_gpu_is_checked_at_load(client, repository, photo
     subprocess.run(["cp", "-r", folder.parent, tmp_path], check=True)
     reference = Reference.read(manifest, folder)
     wrong = dataclasses.replace(reference, matches=[np.roll(matches, 1) for matches in reference.matches])
-    wrong.save(version_folder(tmp_path, "built-blind", Role.DIRECT))
+    (version_folder(tmp_path, "built-blind", Role.DIRECT) / FILE_NAME).write_bytes(wrong.to_bytes())
     with pytest.raises(Failure, match=r"^built-blind failed its check"), running_server(tmp_path):
         pass
