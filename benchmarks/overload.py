@@ -8,6 +8,7 @@ The requests go through gRPC, as from another machine, at a fixed rate whether o
 import argparse
 import contextlib
 import json
+import re
 import resource
 import tempfile
 import threading
@@ -49,8 +50,9 @@ class CappedServer:
             process.rlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 
     def memory(self) -> int:
-        """The proportional set size of all its processes, which counts /dev/shm once."""
-        return sum(process.memory_full_info().pss for process in self.processes)
+        """Its processes' own memory and their /dev/shm. Their share of libraries changes as other programs run."""
+        totals = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in self.processes)
+        return 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+)", totals, re.MULTILINE)))
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[int]]:

@@ -14,6 +14,7 @@ from cases import DRONE, MAIN
 from comparison import DRONE_FILES, save_photos
 from matchserve import Client
 from matchserve_builder.build import build
+from matchserve_runtime.engines import tf32
 from matchserve_runtime.engines.gpu import gpu_name
 from matchserve_server.launch.server import running_server
 
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("--repository", type=Path, help="where the presets are built (default: in --folder)")
     parser.add_argument("--seconds", type=float, default=2, help="for each timing, which also takes at least 5 calls")
     options = parser.parse_args()
+    tf32.claim_process()
     repository, on_gpu = options.repository or options.folder / "repository", gpu_name() is not None
     save_photos(options.folder, DRONE_FILES)
     for preset in options.presets:

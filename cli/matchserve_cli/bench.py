@@ -40,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     load = parser.add_mutually_exclusive_group()
     load.add_argument(
-        "--rate", type=_rates, default=(), metavar="R,R,...", help="requests a second, arriving at random"
+        "--rate",
+        type=_rates,
+        default=(),
+        metavar="R,R,...",
+        help="requests a second, arriving at random (default: use --concurrency)",
     )
     load.add_argument(
         "--concurrency",

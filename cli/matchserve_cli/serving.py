@@ -153,7 +153,7 @@ def matcher_for(
 ) -> Iterator[tuple["Matcher", str | None]]:
     """What runs the model, and its name. Only Triton runs a model that was built for its stock backend."""
     from matchserve import Client, load
-    from matchserve_server.steps.process import quieten_decoders
+    from matchserve_runtime.imaging.quiet import quieten_decoders
 
     if options.url is None:
         model = _stored_model(options, model)

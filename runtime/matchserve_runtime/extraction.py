@@ -127,17 +127,20 @@ class Extraction:
     def _detect_in_threads(self, sift: RootSift, tasks: Sequence[Task], work: Work) -> None:
         """Much of OpenCV's SIFT runs on one core, so several photos run side by side."""
 
-        def detect(task: Task, decoding: Future[Array]) -> Features:
-            return sift.extract(decoding.result(), task.settings, task.photo.mask)
+        def detect(task: Task, decoding: Future[Array]) -> Features | None:
+            with _failing_alone(task):
+                return sift.extract(decoding.result(), task.settings, task.photo.mask)
+            return None
 
         # The threads take their work in order, so no detection waits for a decoding that has not begun.
         decodings = [self._decoders.submit(task.photo.decode, colour=False) for task in tasks]
         detections = [self._decoders.submit(detect, *job) for job in zip(tasks, decodings, strict=True)]
         with self._timers.timing(DECODE):
             wait(decodings)
-        for task, detection in zip(tasks, detections, strict=True):
-            with _failing_alone(task), self._timers.timing(EXTRACT):
-                task.outcome = work.lease.upload(detection.result(), self._model.device.compute)
+        with self._timers.timing(EXTRACT):
+            for task, detection in zip(tasks, detections, strict=True):
+                if (features := detection.result()) is not None:
+                    task.outcome = work.lease.upload(features, self._model.device.compute)
 
     def _left_to_device(self, view: View) -> bool:
         return self._network is not None and self._staging.renders(view)

@@ -16,6 +16,7 @@ import triton_python_backend_utils as backend
 
 from matchserve_runtime.engines import tf32
 from matchserve_runtime.errors import BadImage, BadInput, Failure
+from matchserve_runtime.imaging.quiet import quieten_decoders
 from matchserve_runtime.store.repository import CONVERTED, ROLE_PARAMETER, Role
 from matchserve_server.launch.draining import Stopping
 from matchserve_server.launch.log import marking_failures
@@ -55,7 +56,7 @@ class TritonPythonModel:
             require_numpy_1()
         tf32.claim_process()
         process.keep_freed_memory()
-        process.quieten_decoders()
+        quieten_decoders()
         process.set_up_cache(config := json.loads(arguments["model_config"]))
         role = config["parameters"][ROLE_PARAMETER]["string_value"]
         folder = Path(arguments["model_repository"], arguments["model_version"])

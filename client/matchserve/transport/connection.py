@@ -38,6 +38,8 @@ DESCRIBE_MARK = ":describe"
 KEEPALIVE_MILLISECONDS = 20_000, 10_000
 # A request may wait in a queue for this share of its time. Started later, it might be answered after its caller left.
 QUEUE_SHARE = 0.75
+# Triton 2.51 can abort when it turns a request away just as the caller gives up, so a short call sets no such limit.
+SHORTEST_WITH_QUEUE_LIMIT = 5
 
 
 class TensorType(NamedTuple):
@@ -93,7 +95,9 @@ class Connection:
             self._channel.close()
 
     def infer(self, model: str, inputs: Tensors, parameters: Parameters, deadline: Deadline) -> Tensors:
-        request = wire.encode(model, inputs, parameters, self._request_id, QUEUE_SHARE * deadline.remaining)
+        seconds = deadline.remaining
+        queue_seconds = QUEUE_SHARE * seconds if seconds > SHORTEST_WITH_QUEUE_LIMIT else 0
+        request = wire.encode(model, inputs, parameters, self._request_id, queue_seconds)
         return wire.decode(self._call(self._infer, request, deadline, model))
 
     def infer_described(self, model: str, inputs: Tensors, deadline: Deadline) -> Tensors:

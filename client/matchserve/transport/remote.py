@@ -143,7 +143,7 @@ class Remote(Connection):
     @contextlib.contextmanager
     def _choosing(self, role: str, model: str | None, deadline: Deadline) -> Iterator[str]:
         """Give the name to call. If the server turns out not to have it, the error lists those that it has."""
-        if not model or model.startswith(versions.MARK):
+        if model is None or model.startswith(versions.MARK):
             model = self._only(role, deadline) + (model or "")
         try:
             yield model

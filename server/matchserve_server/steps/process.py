@@ -1,15 +1,11 @@
 """Settings for the whole of a model's process, which is ours alone."""
 
 import ctypes
-import logging
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from matchserve_runtime.slots import SIZE_VARIABLE
 from matchserve_runtime.store.repository import CACHE_PARAMETER
@@ -34,13 +30,6 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
     libc.mallopt(M_TRIM_THRESHOLD, 64 << 20)
-
-
-def quieten_decoders() -> None:
-    """Our own limit gives a better message, and a camera's malformed EXIF is no news for the server's log."""
-    Image.MAX_IMAGE_PIXELS = None
-    warnings.filterwarnings("ignore", module="PIL")
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def set_up_cache(config: Mapping[str, Any]) -> None:

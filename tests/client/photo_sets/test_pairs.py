@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -343,7 +344,7 @@ def test_killed_at_random_points_and_resumed(url, tmp_path, greys, form):
         assert visible_files(out).items() < expected.items()
 
     result = matchserve(*arguments, out)
-    assert "20 photos and " in result.stdout
-    assert " and 0 pairs" not in result.stdout
+    # Neighbours are matched while photos are still being extracted, so a stop may come before the last photo.
+    assert re.search(r"\n[1-9]\d* photos? and [1-9]\d* pairs? were done", result.stdout)
     assert visible_files(out) == expected
     assert [path.name for path in (out / ".matchserve").iterdir()] == ["store.db"]
