@@ -118,6 +118,26 @@ def test_so_is_the_loss_of_a_models_process(one_model, impatient):
             running.wait()
 
 
+CARELESS = """
+import os, signal, subprocess
+unwaited, paused = subprocess.Popen(["true"]), subprocess.Popen(["sleep", "600"])
+os.kill(paused.pid, signal.SIGSTOP)
+os.system("sleep 0.1 &")
+"""
+
+
+def test_what_a_model_starts_and_neglects_does_not_end_the_server(one_model, impatient, monkeypatch):
+    monkeypatch.setattr("matchserve_server.launch.watchdog.LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("matchserve_server.launch.watchdog.GRACE_SECONDS", 0.1)
+    script = one_model / "sift~direct/1/model.py"
+    script.write_text(script.read_text() + CARELESS)
+    with running_server(one_model) as running:
+        time.sleep(1)
+        assert running.is_running()
+        statuses = [child.status() for child in descendants(running._process)]
+        assert (statuses.count(psutil.STATUS_ZOMBIE), statuses.count(psutil.STATUS_STOPPED)) == (2, 1)
+
+
 def test_a_model_that_crashes_while_loading_does_not_hang_the_start(one_model, impatient):
     # Triton prefers a model's own stub to the backend's.
     stub = one_model / "sift~direct/triton_python_backend_stub"

@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -13,6 +13,8 @@ LOOK_SECONDS = 1.0
 GRACE_SECONDS, LOADING_GRACE_SECONDS = 1.5, 5.0
 # A failure this soon after a pause is put down to it.
 AFTER_PAUSE_SECONDS = 30
+# The name of a Python model's process starts with this.
+STUB = "triton_python"
 PAUSED = (
     "after a pause (SIGSTOP, `docker pause` or a suspended machine). Triton gives up on a model's process that is "
     "silent for a second, and its late answer then breaks the server; pause a server only while it is idle"
@@ -20,7 +22,7 @@ PAUSED = (
 
 
 class Watchdog:
-    """Watches the descendants of the supervisor from a thread, and calls `end_server` if one of them is lost."""
+    """Watches Triton and its models' processes from a thread, and calls `end_server` if one of them is lost."""
 
     def __init__(self, supervisor: int, end_server: Callable[[], None]) -> None:
         self.is_loading = True
@@ -60,7 +62,9 @@ class Watchdog:
     def _stalled(self) -> dict[int, str]:
         stalled = {}
         with contextlib.suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(self._supervisor).children(recursive=True):
+            # The supervisor's later children are orphans that it has adopted.
+            oldest = sorted(psutil.Process(self._supervisor).children(), key=psutil.Process.create_time)[:1]
+            for child in _down_to_stubs(oldest):
                 if (status := child.status()) == psutil.STATUS_ZOMBIE:
                     stalled[child.pid] = "lost a model's process"
                 elif status == psutil.STATUS_STOPPED:
@@ -70,3 +74,11 @@ class Watchdog:
                         return {}
                     stalled[child.pid] = "was ended, as a model's process did not go on"
         return stalled
+
+
+def _down_to_stubs(processes: list[psutil.Process]) -> Iterator[psutil.Process]:
+    """What a model starts is its own affair, and may well be paused or never be waited for."""
+    for process in processes:
+        yield process
+        if not process.name().startswith(STUB):
+            yield from _down_to_stubs(process.children())
