@@ -11,8 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from matchserve.photo_sets.inputs.gathering import gather_photos
 from matchserve.photo_sets.pairing import neighbours, orders
 from matchserve.photo_sets.pairing.groups import connected_groups
+from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.request import PairsRequest
 from support.sets import files_in, index_of, run_pairs, save_aerial, summary_of
 
 # Along one line, with the gaps growing, so that each photo's nearest is the one before it. The names give no hint.
@@ -134,6 +137,16 @@ def test_masks(pairs, folder, out):
     assert "2 photos and 1 pair were done" in pairs("--exhaustive", "--masks", masks, status=2).stdout
     assert np.load(index_of(out)["a.jpg", "d.jpg"])["keypoints0"][:, 0].min() > 119
     assert "has no mask for any photo" in pairs("--exhaustive", "--masks", out, status=2).stderr
+
+
+def test_masks_beside_their_photos_are_neither_photos_nor_queries(tmp_path, out):
+    (new := tmp_path / "new").mkdir()
+    for name in "a.jpg", "a.jpg.png", "b.jpg", "b.jpg.PNG", "new/c.jpg", "new/c.jpg.png":
+        (tmp_path / name).touch()
+    request = PairsRequest(tmp_path, out, exhaustive=True, queries=new, masks=tmp_path)
+    photo_set, _ = gather_photos(request, None, [], Progress(bars=False))
+    assert photo_set.names == list(photo_set.masks) == ["a.jpg", "b.jpg", "new/c.jpg"]
+    assert list(photo_set.queries) == ["new/c.jpg"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 from matchserve.errors import InputError
 from matchserve.photo_sets.inputs.folder import find_photos, find_queries
 from matchserve.photo_sets.inputs.frames import FRAMES
-from matchserve.photo_sets.inputs.masks import find_masks
+from matchserve.photo_sets.inputs.masks import find_masks, without_masks
 from matchserve.photo_sets.inputs.name_order import in_natural_order
 from matchserve.photo_sets.inputs.pairs_file import read_pairs, turns_by_photo
 from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
@@ -24,14 +24,16 @@ def gather_photos(
     folder = request.source if frames is None else request.out / FRAMES
     no_photos = [path for path in (request.masks, request.plot, request.out / GRAPH) if isinstance(path, Path)]
     queries = find_queries(request.queries, folder, progress, no_photos) if request.queries else {}
+    has_masks_among = bool(request.masks and request.masks.resolve() == folder.resolve())
+    if has_masks_among:
+        queries = {name: queries[name] for name in without_masks(queries)}
 
     names, pairs, rots = list[str](), list[NamePair](), dict[str, int]()
     if list(request.ways) != ["pairs"]:
         no_photos += filter(None, [request.queries])
         names = frames or find_photos(folder, progress, no_photos, fewest=1 if queries or also else 2)
-        if request.masks and request.masks.resolve() == folder.resolve():
-            masks = {f"{name}.png" for name in names}
-            names = [name for name in names if name not in masks]
+        if has_masks_among:
+            names = without_masks(names)
         if clash := queries.keys() & names:
             raise InputError(f"the query {min(clash)} has the name of a photo in {folder}; rename {request.queries}")
         names = in_natural_order(list({*names, *also})) if also else names

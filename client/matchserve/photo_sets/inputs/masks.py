@@ -2,11 +2,20 @@
 
 import os
 import posixpath
+from collections.abc import Collection
 from pathlib import Path
 
 from matchserve.errors import InputError
 from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.progress import Progress, some_of
+
+SUFFIXES = (".png", ".PNG")
+
+
+def without_masks(names: Collection[str]) -> list[str]:
+    """The photos among the files of a folder that holds their masks too."""
+    masks = {name + suffix for name in names for suffix in SUFFIXES}
+    return [name for name in names if name not in masks]
 
 
 def find_masks(folder: Path, photo_set: PhotoSet, progress: Progress) -> dict[str, Path]:
@@ -18,7 +27,7 @@ def find_masks(folder: Path, photo_set: PhotoSet, progress: Progress) -> dict[st
     masks = {}
     for name in photo_set.names:
         stems = [name, posixpath.splitext(name)[0]] if is_apart else [name]
-        paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in (".png", ".PNG"))
+        paths = (folder / f"{stem}{suffix}" for stem in stems for suffix in SUFFIXES)
         # A broken link is a mask that cannot be read, and must not pass for no mask.
         if path := next(filter(os.path.lexists, paths), None):
             masks[name] = path
