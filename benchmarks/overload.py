@@ -70,6 +70,8 @@ class CappedServer:
             finally:
                 done.set()
             watcher.result()
+        # The block may have ended before the first look.
+        readings.append(self.memory())
 
     def call(self, request: bytes, timeout: float = LONGEST_CALL_SECONDS) -> Outcome:
         return self.send(request, timeout)()
