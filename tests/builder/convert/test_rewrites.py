@@ -265,3 +265,21 @@ def test_a_refusal_says_why_the_repair_declined(tmp_path, inputs, body, outputs,
     sample = {"x": floats(2, 3), "mask": np.ones(2, bool), "ids": np.arange(2)} if inputs == MASKED else {}
     with pytest.raises(BadInput, match=f"(?s)cannot be rewritten, because .*{reason}.*--engine"):
         converted(tmp_path, model, sample or {"x": floats(1, 1, 4, 4)})
+
+
+@pytest.mark.parametrize(("source", "is_padded"), [("x", True), ("z", False)])
+def test_values_are_padded_only_if_the_assignments_own_mask_selects_them(source, is_padded):
+    """Another mask may select too few, and the assignment would then read their padding."""
+    model = model_of(f"""assign (float[4] x, float[4] z) => (float[4] y) {{
+        zero = Constant <value_float = 0.0> ()
+        written = Greater(x, zero)
+        read = Greater({source}, zero)
+        written_at = NonZero(written)
+        read_at = NonZero(read)
+        targets = Transpose(written_at)
+        sources = Transpose(read_at)
+        values = GatherND(z, sources)
+        y = ScatterND(x, targets, values)
+    }}""")
+    after, _ = repairs.apply(repairs.FOR_VALIDITY + repairs.FOR_ANY_ENGINE + repairs.FOR_TENSORRT, model)
+    assert all(node.op_type != "NonZero" for node in after.graph.node) == is_padded

@@ -3,7 +3,7 @@
 Each true entry of the mask takes the value whose number is the count of true entries so far.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -41,8 +41,10 @@ def _chosen(op: Writer, node: ir.Node) -> Sequence[ir.Value]:
         raise Declined("the ranks or the types of its inputs are not known")
     rank = len(mask.shape)
     values, may_be_longer, repeats = _given_values(op, updates)
+    # What another mask selected may be too few values, and then its padding would be read.
+    from_this_mask = all(_is_same_mask(other.inputs[0], mask) for other in _makers(values, "NonZero"))
     values = op.Identity(values)
-    if marked := values.producer():
+    if from_this_mask and (marked := values.producer()):
         marked.metadata_props[READS_A_PREFIX] = "true"
     rows = op.Reshape(values, op.Concat([-1], op.Shape(data, start=rank), axis=0))
 
@@ -94,14 +96,52 @@ def _is_prefix(cut: ir.Node) -> bool:
     return from_start and _follows(cut.inputs[2], "NonZero")
 
 
+def _is_same_mask(first: ir.Value | None, second: ir.Value | None) -> bool:
+    """Exporters cast and expand a mask for an assignment, and compute it anew for each use."""
+
+    def bare(mask: ir.Value | None) -> ir.Value | None:
+        while node := _reshaper(mask) or _cast_to_flags(mask):
+            mask = node.inputs[0]
+        return mask
+
+    return _is_same(bare(first), bare(second))
+
+
+def _reshaper(mask: ir.Value | None) -> ir.Node | None:
+    return made_by(mask, "Expand") or made_by(mask, "Unsqueeze") or made_by(mask, "Identity")
+
+
+def _cast_to_flags(mask: ir.Value | None) -> ir.Node | None:
+    node = made_by(mask, "Cast")
+    return node if node and node.attributes.get_int("to") == ir.DataType.BOOL else None
+
+
+def _is_same(first: ir.Value | None, second: ir.Value | None) -> bool:
+    if first is second or first is None or second is None:
+        return first is second
+    if (constant := constant_of(first)) is not None:
+        return np.array_equal(constant, constant_of(second))  # type: ignore[arg-type]
+    one, other = first.producer(), second.producer()
+    if not (one and other) or "Random" in one.op_type:
+        return False
+    operations = [
+        (node.op_type, len(node.inputs), value.index(), {name: x.value for name, x in node.attributes.items()})
+        for node, value in ((one, first), (other, second))
+    ]
+    return operations[0] == operations[1] and all(map(_is_same, one.inputs, other.inputs))
+
+
 def _follows(value: ir.Value | None, *kinds: str) -> bool:
-    """Whether a node of these kinds helps to compute a tensor."""
+    return any(True for _ in _makers(value, *kinds))
+
+
+def _makers(value: ir.Value | None, *kinds: str) -> Iterator[ir.Node]:
+    """The nodes of these kinds that help to compute a tensor."""
     waiting, seen = [value], set()
     while waiting:
         node = one.producer() if (one := waiting.pop()) else None
         if node and node not in seen:
             if node.op_type in kinds:
-                return True
+                yield node
             seen.add(node)
             waiting += node.inputs
-    return False
