@@ -48,7 +48,7 @@ demo: $(call installed,$(EXTRA))
 test: dev
 	$(RUN) -m pytest -n $(JOBS) $(ARGS)
 
-test-gpu: MOST_JOBS = 24
+test-gpu: MOST_JOBS = 6
 test-gpu: $(call installed,dev)
 	$(RUN) -m pytest -n $(JOBS) -m 'gpu and not alone' -raP $(ARGS)
 
