@@ -16,6 +16,7 @@ from PIL.TiffImagePlugin import IFDRational
 from matchserve import Features, InputError
 from matchserve.interop import colmap, hloc
 from matchserve.interop.colmap_geometry import MODELS
+from matchserve.photo_sets.inputs.headers import read_header
 from matchserve.photo_sets.inputs.intrinsics import by_photo, read_intrinsics
 from support import scene
 from support.running import COMMAND, ROOT
@@ -237,6 +238,17 @@ def test_learned_descriptors_in_a_colmap_4_database_are_read(tmp_path):
     assert isinstance(features, Features)
     assert (features.image_size, list(features.scores)) == ((9, 8), [2, 9, 4])
     np.testing.assert_array_equal(features.descriptors, rows.T)
+
+
+@pytest.mark.parametrize(("size", "focal"), [((120, 90), 100), ((60, 45), 50), ((45, 60), 50), ((90, 90), 100)])
+def test_the_focal_length_shrinks_with_a_photo_that_kept_its_exif_but_not_with_a_crop(tmp_path, size, focal):
+    tags, exif = ExifTags.Base, Image.Exif()
+    lens = {tags.FocalLength: IFDRational(5), tags.FocalPlaneXResolution: IFDRational(200)}
+    lens |= {tags.FocalPlaneResolutionUnit: 3, tags.ExifImageWidth: 120, tags.ExifImageHeight: 90}
+    exif.get_ifd(ExifTags.IFD.Exif).update(lens)
+    exif[tags.Make] = "Maker"
+    Image.new("L", size).save(tmp_path / "a.jpg", exif=exif)
+    assert read_header(tmp_path / "a.jpg").focal_pixels == pytest.approx(focal)
 
 
 @pytest.mark.parametrize("mode", ["auto", "per-folder", "per-image"])

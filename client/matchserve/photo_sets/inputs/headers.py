@@ -78,10 +78,17 @@ def _with_exif(kind: str, size: tuple[int, int], exif: Image.Exif) -> Header:
         make_and_model=(make, model) if make and model else None,
         focal_mm=_length(lens.get(Base.FocalLength)),
         focal_35_mm=_length(lens.get(Base.FocalLengthIn35mmFilm)),
-        pixels_per_mm=_length(lens.get(Base.FocalPlaneXResolution)) / unit,
+        pixels_per_mm=_length(lens.get(Base.FocalPlaneXResolution)) / unit * _scale_since_taken(size, lens),
         latitude_and_longitude=(latitude, longitude) if has_fix else None,
         altitude=altitude if math.isfinite(altitude) else None,
     )
+
+
+def _scale_since_taken(size: tuple[int, int], lens: Mapping[int, Any]) -> float:
+    """Many programs shrink a photo and keep its EXIF. A change of shape is a crop, which keeps the scale."""
+    short, long = sorted(_length(lens.get(tag)) for tag in (Base.ExifImageWidth, Base.ExifImageHeight))
+    scale = max(size) / long if short else 1.0
+    return scale if abs(short * scale - min(size)) <= 1 else 1.0
 
 
 def _degrees(gps: Mapping[int, Any], tag: int, hemisphere: int) -> float:
