@@ -1,6 +1,5 @@
 """A server with 4 GB a process lives through more than it can do, delivers what it computes, and gives memory back."""
 
-import time
 from collections import Counter
 
 import cv2
@@ -11,15 +10,23 @@ import tritonclient.grpc as triton
 from matchserve_runtime.settings import CPU_QUEUE_LENGTH, MAX_IMAGE_BYTES
 from matchserve_server.launch.tritonserver import MALLOC
 from overload import CAP_BYTES, capped_server, measure, pair_request
+from support.gate import Gate, wait_until
+from support.running import linked_copy
 
 
 @pytest.fixture(scope="module")
-def capped(builds):
+def gated(builds, tmp_path_factory):
+    repository = linked_copy(builds.of("sift").repository, tmp_path_factory.mktemp("gated") / "models")
+    return repository, Gate(repository, "sift~direct")
+
+
+@pytest.fixture(scope="module")
+def capped(gated):
     with pytest.MonkeyPatch.context() as patch:
         # They are the defaults where there is no GPU.
         for name, value in MALLOC.items():
             patch.setenv(name, value)
-        with capped_server(builds.of("sift").repository, ["sift"]) as url_and_server:
+        with capped_server(gated[0], ["sift"]) as url_and_server:
             yield url_and_server
 
 
@@ -28,17 +35,21 @@ def padded(grey, size):
     return cv2.imencode(".pgm", grey)[1].tobytes().ljust(size, b"\0")
 
 
-def statistics(url):
+def statistics(url, model="sift~direct"):
     with triton.InferenceServerClient(url) as client:
-        return client.get_inference_statistics("sift~direct").model_stats[0]
+        return client.get_inference_statistics(model).model_stats[0]
 
 
-def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back(capped, small):
-    _, server = capped
+def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back(capped, gated, small):
+    url, server = capped
     request = pair_request("sift", [padded(grey, 4_000_000) for grey in small], resize="200")
     with server.watching() as one_batch:
         server.in_turn(request, 2, 0)
-    statuses = Counter(wait().status for wait in [server.send(request) for _ in range(100)])
+    before = statistics(url, "sift").inference_stats.fail.count
+    with gated[1].closed():
+        waiting = [server.send(request) for _ in range(100)]
+        wait_until(lambda: statistics(url, "sift").inference_stats.fail.count - before >= 50)
+    statuses = Counter(wait().status for wait in waiting)
     assert statuses.keys() == {"OK", "UNAVAILABLE"}
     assert statuses["OK"] >= CPU_QUEUE_LENGTH
     assert server.call(request).status == "OK"
@@ -57,8 +68,7 @@ def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_
     slow = pair_request("sift", [padded(grey, 0) for grey in greys])
     hurried = pair_request("sift", [padded(grey, 0) for grey in small], queue_seconds=0.001)
     waiting = [server.send(slow) for _ in range(6)]
-    while statistics(url).inference_count == before:
-        time.sleep(0.01)
+    wait_until(lambda: statistics(url).inference_count > before)
     assert [wait().status for wait in [server.send(hurried) for _ in range(4)]] == ["UNAVAILABLE"] * 4
     assert {wait().status for wait in waiting} == {"OK"}
     after = statistics(url)
@@ -66,15 +76,19 @@ def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_
     assert {batch.batch_size for batch in after.batch_stats} == {1, 2}
 
 
-def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again(capped, greys):
+def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again(capped, gated, greys):
     _, server = capped
     (front,) = (process for process in server.processes if process.name() == "tritonserver")
-    slow = pair_request("sift", [padded(grey, 0) for grey in greys], resize="1400")
-    large = pair_request("sift", [padded(grey[:50, :50], 20_000_000) for grey in greys])
+    tiny, large = (pair_request("sift", [padded(x[:50, :50], size) for x in greys]) for size in (0, 20_000_000))
+    at_rest = front.memory_info().rss
     front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + 10**9, psutil.RLIM_INFINITY))
     try:
-        # These wait behind the slow one, and take over half of that gigabyte. That is under half of the queue's length.
-        waiting = [server.send(request) for request in [slow] * 2 + [large] * 15]
+        with gated[1].closed():
+            waiting = [server.send(tiny)]
+            gated[1].wait_for_a_batch()
+            # These take over half of that gigabyte, and under half of the queue's length.
+            waiting += [server.send(large) for _ in range(15)]
+            wait_until(lambda: front.memory_info().rss - at_rest > 14.5 * len(large))
         statuses = [wait().status for wait in waiting]
     finally:
         server.cap(CAP_BYTES)

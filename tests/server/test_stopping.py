@@ -13,24 +13,17 @@ from tritonclient.utils import InferenceServerException
 
 from matchserve import Features
 from matchserve.tensors import feature_tensors
+from support.counting import requests_to
+from support.gate import Gate, wait_until
 from support.plain import descendants, inputs_of
 from support.serving import is_ready, serving, triton_of
 
-# It is the real matcher, and each batch takes half a second more, whatever the machine.
-SLOW = """import time
-from matchserve_server.steps.base import Step
-from matchserve_server.triton_model import TritonPythonModel
-
-answer = Step.answer
-Step.answer = lambda *given: time.sleep(0.5) or answer(*given)
-"""
-
 
 @pytest.fixture
-def slow_repository(sift_repository):
-    (sift_repository / "sift_matcher/1/model.py").write_text(SLOW)
+def gate(sift_repository):
     (sift_repository / "tuning.toml").write_text("[sift_matcher]\nmax_batch_size = 3\n")
-    return sift_repository
+    # The batches behind it then take far longer than the quiet that ends the launcher's wait.
+    return Gate(sift_repository, "sift_matcher", seconds=0.5)
 
 
 @pytest.fixture(scope="module")
@@ -46,39 +39,46 @@ def request_inputs():
     return inputs_of(feature_tensors(side, 0) | feature_tensors(side, 1))
 
 
-def send(plain, inputs, count):
-    """Returns once the first is answered. Each future gives a result or an error."""
+def send(process, plain, inputs, count):
+    """Returns once all have passed the first step. Each future gives a result or an error."""
     futures = [Future() for _ in range(count)]
     for future in futures:
         plain.async_infer("sift_features", inputs, lambda result, error, to=future: to.set_result(error or result))
-    futures[0].result(60)
+    wait_until(lambda: requests_to(process.url, "sift_pad") == count)
     return futures
 
 
-def test_sigterm_answers_every_request_in_flight(slow_repository, request_inputs):
-    with serving(slow_repository) as process, triton.InferenceServerClient(process.url) as plain:
-        assert is_ready(process)
-        in_flight = send(plain, request_inputs, 28)
-        assert sum(not future.done() for future in in_flight) >= 24
-        process.send_signal(signal.SIGTERM)
-        while is_ready(process):
-            time.sleep(0.02)
-        assert not all(future.done() for future in in_flight)
+def refusal(plain, inputs):
+    """The first step refuses this request whether or not the server is stopping, so it never reaches the gate."""
+    with pytest.raises(InferenceServerException) as refused:
+        plain.infer("sift_features", inputs, parameters={"match_threshold": "high"})
+    return refused.value
 
-        time.sleep(1.2)
-        with pytest.raises(InferenceServerException, match="is stopping") as refusal:
-            plain.infer("sift_features", request_inputs)
-        assert refusal.value.status() == "StatusCode.UNAVAILABLE"
+
+def test_sigterm_answers_every_request_in_flight(sift_repository, gate, request_inputs):
+    with serving(sift_repository) as process, triton.InferenceServerClient(process.url) as plain:
+        assert is_ready(process)
+        with gate.closed():
+            in_flight = send(process, plain, request_inputs, 24)
+            process.send_signal(signal.SIGTERM)
+            wait_until(lambda: not is_ready(process))
+            wait_until(lambda: "is stopping" in refusal(plain, request_inputs).message())
+            with pytest.raises(InferenceServerException, match="is stopping") as refused:
+                plain.infer("sift_features", request_inputs)
+            assert refused.value.status() == "StatusCode.UNAVAILABLE"
+            assert not any(future.done() for future in in_flight)
         answers = [future.result(60) for future in in_flight]
         assert [answer for answer in answers if isinstance(answer, Exception)] == []
         assert all(answer.as_numpy("matches0").tolist() == [list(range(20))] for answer in answers)
         assert process.wait(60) == 0
 
 
-def test_the_wait_can_be_set(slow_repository, request_inputs):
-    with serving(slow_repository, "--drain-seconds=1") as process, triton.InferenceServerClient(process.url) as plain:
-        in_flight = send(plain, request_inputs, 48)
-        process.send_signal(signal.SIGTERM)
+def test_the_wait_can_be_set(sift_repository, gate, request_inputs):
+    with serving(sift_repository, "--drain-seconds=1") as process, triton.InferenceServerClient(process.url) as plain:
+        with gate.closed():
+            in_flight = send(process, plain, request_inputs, 48)
+            process.send_signal(signal.SIGTERM)
+        # The default wait would be long enough for them all.
         assert process.wait(60) == 0
         cut_off = [answer for future in in_flight if isinstance(answer := future.result(60), Exception)]
     assert {error.status() for error in cut_off} == {"StatusCode.UNAVAILABLE"}

@@ -7,6 +7,8 @@ from collections import Counter
 
 import tritonclient.grpc as triton
 
+from support.gate import wait_until
+
 
 def requests_to(url, model):
     with triton.InferenceServerClient(url) as client:
@@ -17,6 +19,18 @@ def requests_to(url, model):
 def scrape(port):
     """Each series' name, labels and value, once the server has published them."""
     time.sleep(1.2)
+    wait_until(lambda: _is_published(_series(port)))
+    return _series(port)
+
+
+def _is_published(series):
+    """Whether our steps have told Triton of every batch that it gave them."""
+    ours = totals(series, "matchserve_batch_seconds_count", "model", stage="whole")
+    tritons = totals(series, "nv_inference_exec_count", "model")
+    return all(ours[model] >= tritons[model] for model in totals(series, "matchserve_build_info", "model"))
+
+
+def _series(port):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
         series = re.findall(r"^(\w+){(.*)} (\S+)$", page.read().decode(), re.MULTILINE)
     return [(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for name, labels, value in series]
