@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from matchserve.errors import BadImage, InputError, require_one_build
 from matchserve.ordered import in_order
+from matchserve.photo_sets.inputs.masks import allowed_keypoints
 from matchserve.photo_sets.inputs.photo_file import PhotoFile, extract
 from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.model import ServedModel
@@ -56,6 +58,9 @@ class SetExtractor:
         self._files: dict[Path, PhotoFile] = {}
         self._done: dict[tuple[Shot, Preview | None], int] = {}
         self._are_settings_proven = False
+        self._allowed_by_key: dict[str, NDArray[np.bool_]] = {}
+        # Another program's features keep their masked keypoints, so this says by their id which may be matched.
+        self.allowed: dict[int, NDArray[np.bool_]] = {}
         self.computed = 0
 
     def is_from_earlier_run(self, feature_id: int) -> bool:
@@ -98,6 +103,8 @@ class SetExtractor:
                 self._known[key] = self._store.add_features(key, features, compact=features.computed_by is None)
                 self.computed += 1
             self._done[shot, preview] = self._known[key]
+            if key in self._allowed_by_key:
+                self.allowed[self._known[key]] = self._allowed_by_key[key]
             if features is not None:
                 yield shot
 
@@ -166,7 +173,13 @@ class SetExtractor:
         features = self._imported[name]
         arrays = features.keypoints, features.scores, features.descriptors
         content = b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays)
+        mask = self._photo_set.masks.get(name)
+        allowed = allowed_keypoints(self._file(mask).path, features) if mask else None
+        content += b"" if allowed is None else allowed.tobytes()
         inputs = self._model.fingerprint, self._model.import_limit, features.image_size
-        if (key := self._store.key_of("imported", *inputs, content=content)) in self._known:
+        key = self._store.key_of("imported", *inputs, content=content)
+        if allowed is not None:
+            self._allowed_by_key[key] = allowed
+        if key in self._known:
             return key, None
         return key, replace(features, view=View(features.image_size, np.eye(2, 3)))

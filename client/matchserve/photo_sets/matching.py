@@ -3,12 +3,13 @@
 import contextlib
 import json
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
+from numpy.typing import NDArray
 
 from matchserve.errors import require_one_build
 from matchserve.photo_sets.model import ServedModel
@@ -28,10 +29,10 @@ class StoredMatches(NamedTuple):
 
 
 class PairMatcher:
-    """Of features with more keypoints than the model takes, the best are matched. Indices are those of the whole."""
+    """Only keypoints that are `allowed` are matched, and the best if the model takes fewer. Indices are of them all."""
 
-    def __init__(self, model: ServedModel, store: ResultStore, limit: int) -> None:
-        self._model, self._store, self._limit = model, store, limit
+    def __init__(self, model: ServedModel, store: ResultStore, allowed: Mapping[int, NDArray[np.bool_]]) -> None:
+        self._model, self._store, self._limit, self._allowed = model, store, model.import_limit, allowed
         self._settings = json.dumps(model.matching)
         self._last_earlier_pair = store.last_pair()
         self._count = cache(lambda feature_id: store.outline(feature_id).keypoints)
@@ -78,20 +79,26 @@ class PairMatcher:
                 self.computed += 1
                 yield arrays
 
+    def _is_whole(self, feature_id: int) -> bool:
+        return self._count(feature_id) <= self._limit and feature_id not in self._allowed
+
     def _best(self, feature_id: int) -> tuple[Features, Indices | None]:
         """The features to match, and their indices in the whole unless they are the whole."""
-        if self._count(feature_id) <= self._limit:
+        if self._is_whole(feature_id):
             return self._store.features(feature_id), None
         if feature_id not in self._trimmed:
             whole = self._store.features(feature_id)
-            kept = np.sort(np.argsort(-whole.scores, kind="stable")[: self._limit]).astype(np.int32)
+            ranked = np.argsort(-whole.scores, kind="stable")
+            ranked = ranked[self._allowed[feature_id][ranked]] if feature_id in self._allowed else ranked
+            kept = np.sort(ranked[: self._limit]).astype(np.int32)
             arrays = whole.keypoints[kept], whole.scores[kept], whole.descriptors[:, kept]
             self._trimmed[feature_id] = Features(*arrays, whole.image_size, whole.view), kept
         return self._trimmed[feature_id]
 
     def _of_the_whole(self, pair: IdPair, matches: Matches) -> tuple[Indices, Floats]:
-        kept0, kept1 = (self._best(one)[1] if self._count(one) > self._limit else None for one in pair)
-        partners = matches.matches0 if kept1 is None else np.where(matches.matches0 >= 0, kept1[matches.matches0], -1)
+        kept0, kept1 = (None if self._is_whole(one) else self._best(one)[1] for one in pair)
+        # A -1 then picks itself.
+        partners = matches.matches0 if kept1 is None else np.append(kept1, np.int32(-1))[matches.matches0]
         if kept0 is None:
             return partners, matches.matching_scores0
         matches0, scores0 = np.full(self._count(pair[0]), -1, np.int32), np.zeros(self._count(pair[0]), np.float32)

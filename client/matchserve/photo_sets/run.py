@@ -56,7 +56,7 @@ class SetRun:
         self._photo_set, self._chooser, self._imported = photo_set, chooser, imported
         self._store, self._form = plan.output.store, plan.form
         self._extractor = SetExtractor(model, self._store, photo_set, imported, progress)
-        self._matcher = PairMatcher(model, self._store, model.import_limit)
+        self._matcher = PairMatcher(model, self._store, self._extractor.allowed)
         self._orientations = {name: photo_set.orientations.get(name, Orientation()) for name in photo_set.names}
         self._names: list[str] = []
 
@@ -69,8 +69,9 @@ class SetRun:
         if self._request.exhaustive:
             preflight.say_how_long(self._chooser.pairing(), self._orientations)
         progress.end_phase("start")
+        settled = None
         if self._model.turns_photos:
-            self._settle_turns()
+            settled = self._settle_turns()
             progress.end_phase("turns")
         ids = self._extract_all()
         progress.end_phase("extraction")
@@ -80,6 +81,9 @@ class SetRun:
             plan.require_free(replace(self._photo_set, names=self._names), own(self._names, LARGEST_BLOCK))
         _count_pairs(own, self._names)
         plan.clear()
+        # Until now the old turns had to stay, since the files that were made with them did.
+        if settled is not None:
+            self._store.set_orientations(settled, forget_others=self._request.overwrite)
 
         stale = form.stale_pairs(Photos(self._photo_set, ids, self._store), output, outdated=plan.is_outdated)
         if stale:
@@ -148,13 +152,11 @@ class SetRun:
             return {}
         return {name: stored[digest] for name, digest in self._extractor.digests(names).items() if digest in stored}
 
-    def _settle_turns(self) -> None:
-        """A photo keeps its turn for good, since its keypoints may be in a reconstruction."""
+    def _settle_turns(self) -> dict[bytes, Orientation]:
+        """By each file's digest. A photo keeps its turn for good, since its keypoints may be in a reconstruction."""
         photo_set, request, progress = self._photo_set, self._request, self._progress
-        if request.overwrite:
-            self._store.forget_orientations()
         own = [name for name in photo_set.names if name not in self._imported]
-        fixed = self._stored_orientations(own) | dict(photo_set.orientations)
+        fixed = ({} if request.overwrite else self._stored_orientations(own)) | dict(photo_set.orientations)
         self._orientations |= fixed
         # A sequence is nearly always upright, and then the work that the run needs anyway is proof enough.
         is_sequence = list(request.ways) == ["sequential"] and not request.queries
@@ -172,9 +174,9 @@ class SetRun:
             )
         # Two files with one content share a turn, as they would in the next run.
         by_digest = {digests[name]: fixed[name] for name in digests if name not in self._progress.skipped}
-        self._store.set_orientations(by_digest)
         self._orientations |= {name: by_digest[digest] for name, digest in digests.items() if digest in by_digest}
         self._orientations |= photo_set.orientations
+        return by_digest
 
     def _new_summary(self, photos: Photos) -> Summary:
         outlines = {name: photos.outline(name) for name in photos.names}

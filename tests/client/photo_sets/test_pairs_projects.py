@@ -130,6 +130,25 @@ def test_a_databases_features_are_matched_into_another_with_its_cameras(url, pro
     assert len(ours & theirs) > 0.9 * len(theirs) > 100
 
 
+def test_masks_hold_for_the_photos_that_a_database_has_already(url, room, project, tmp_path):
+    photos, out = project
+    copy_photos(room[0], photos, NEW[:1])
+    (masks := tmp_path / "masks").mkdir()
+    width, height = scene.SIZE
+    Image.fromarray(np.tile(np.arange(width) >= width // 2, (height, 1))).save(masks / OLD[0])
+    Image.new("L", (width, height)).save(masks / OLD[1])
+    Image.new("L", (height, width), 255).save(masks / OLD[2])
+    before = rows_of(out / "database.db", "keypoints")
+    said = run_pairs(url, photos, out, "--exhaustive", "--format=colmap", "--masks", masks, status=2).stderr
+    assert f"{OLD[2]} has a mask, {masks / OLD[2]}, that is {height}x{width}, and the features are of" in said
+    assert set(before) < set(rows_of(out / "database.db", "keypoints"))
+    keypoints = colmap.read_features(out / "database.db")[OLD[0]].keypoints
+    fitting = colmap.read_matches(out / "database.db", OLD[0], NEW[0], verified=True)
+    assert len(fitting) > 30
+    assert keypoints[colmap.read_matches(out / "database.db", OLD[0], NEW[0])[:, 0], 0].min() >= width // 2 - 0.5
+    assert len(colmap.read_matches(out / "database.db", OLD[1], NEW[0])) == 0
+
+
 @pytest.fixture
 def features_file(room, client, tmp_path):
     """As hloc's extract_features writes it, in half precision, with 12,000 weak keypoints before the real ones."""

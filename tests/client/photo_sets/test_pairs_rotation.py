@@ -1,10 +1,12 @@
 """`matchserve pairs --rotation auto`, with a learned model on a survey whose strips were flown both ways."""
 
+import errno
 import json
 import sqlite3
 from contextlib import closing
 from functools import partial
 from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from PIL import Image
 
 from matchserve import Client
 from matchserve.photo_sets.inputs.tilting import tilted_picture
+from matchserve.photo_sets.output.overwriting import OverwritePlan
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.solving import choose_angles
@@ -143,6 +146,20 @@ def test_a_stored_turn_never_changes_and_a_listed_one_wins(pairs, fly, out, tmp_
     (tmp_path / "list.txt").write_text("0-0.jpg 1-0.jpg 2 0\n0-1.jpg 0-2.jpg\n0-1.jpg 0-0.jpg")
     pairs("--pairs", tmp_path / "list.txt", "--out", tmp_path / "listed")
     assert summary_of(tmp_path / "listed")["turns"] == {"0-0.jpg": 2, "1-0.jpg": 0, "0-1.jpg": 2, "0-2.jpg": 2}
+
+
+def test_an_overwrite_that_stops_before_its_backup_leaves_the_turns(pairs, fly, out, monkeypatch):
+    fly([90])
+    pairs("--exhaustive", "--format=hloc")
+    fly([90, 0, 0])
+    with monkeypatch.context() as patch:
+        patch.setattr(OverwritePlan, "clear", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        pairs("--nearby=3", "--format=hloc", "--overwrite", status=1)
+    assert "Replaced" not in pairs("--nearby=3", "--format=hloc").stderr
+    assert [*summary_of(out)["turns"].values()] == [0] * 3 + [1] * 6
+    pairs("--nearby=3", "--format=hloc", "--overwrite")
+    pairs("--nearby=3", "--format=hloc")
+    assert [*summary_of(out)["turns"].values()] == [3] * 3 + [0] * 6
 
 
 def test_a_folder_made_with_the_earlier_defaults_keeps_them(url, fly, out, tmp_path, client):

@@ -1,13 +1,18 @@
-"""Finds each photo's mask as COLMAP does: that of abc/012.jpg is abc/012.jpg.png, or else abc/012.png."""
+"""Each photo's mask, found as COLMAP does: that of abc/012.jpg is abc/012.jpg.png, or else abc/012.png."""
 
 import os
 import posixpath
 from collections.abc import Collection
 from pathlib import Path
 
-from matchserve.errors import InputError
+import numpy as np
+from numpy.typing import NDArray
+
+from matchserve.errors import BadImage, InputError
+from matchserve.images import mask_pixels
 from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.progress import Progress, some_of
+from matchserve.results import Features
 
 SUFFIXES = (".png", ".PNG")
 
@@ -37,3 +42,16 @@ def find_masks(folder: Path, photo_set: PhotoSet, progress: Progress) -> dict[st
     if missing:
         progress.note(f"No mask in {folder}, so used whole: {some_of(missing)}")
     return masks
+
+
+def allowed_keypoints(mask: Path, features: Features) -> NDArray[np.bool_]:
+    """For features that were extracted without the mask. Each keypoint goes by its nearest pixel."""
+    allowed = mask_pixels(mask, str(mask))
+    (height, width), (photo_width, photo_height) = allowed.shape, features.image_size
+    if (width, height) != (photo_width, photo_height):
+        raise BadImage(
+            str(mask),
+            f"is {width}x{height}, and the features are of {photo_width}x{photo_height} pixels; give one of that size",
+        )
+    x, y = np.floor(features.keypoints + 0.5).clip(0, (width - 1, height - 1)).astype(int).T
+    return np.asarray(allowed[y, x])

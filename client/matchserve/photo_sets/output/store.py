@@ -267,14 +267,13 @@ class ResultStore:
     def orientations(self) -> dict[bytes, Orientation]:
         return {photo: Orientation(*turns) for photo, *turns in self._database.execute("SELECT * FROM orientations")}
 
-    def set_orientations(self, orientations: Mapping[bytes, Orientation]) -> None:
+    def set_orientations(self, orientations: Mapping[bytes, Orientation], *, forget_others: bool) -> None:
         """All of them are kept or none, so that a resumed run settles the same photos together."""
         with self._database:
+            if forget_others:
+                self._database.execute("DELETE FROM orientations")
             rows = ((photo, *orientation) for photo, orientation in orientations.items())
             self._database.executemany("REPLACE INTO orientations VALUES (?, ?, ?, ?)", rows)
-
-    def forget_orientations(self) -> None:
-        self._database.execute("DELETE FROM orientations")
 
     def ids_by_keypoints(self, shift: float = 0.0) -> dict[bytes, int]:
         """By `keypoints_digest`, which shows whether keypoints in a file came from here."""
