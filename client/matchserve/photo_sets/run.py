@@ -194,20 +194,20 @@ class SetRun:
     def _all_pairs(
         self, photos: Photos, pairing: Pairing, total: int, summary: Summary
     ) -> Generator[MatchedPair, None, None]:
-        """The chosen pairs, and then further ones for as long as they join groups that are still apart."""
+        """The chosen pairs, and then further ones for as long as any of them is good."""
         room = CPU_BLOCK_BYTES if self._model.info.computed_by.startswith("onnxruntime") else GPU_BLOCK_BYTES
         names, largest = photos.names, max(photos.outline(name).loaded_bytes for name in photos.names)
         block = max(1, min(room // largest, LARGEST_BLOCK))
         yield from self._verified(photos, lambda: pairing(names, block), summary, "Matching", total)
 
-        bridges: list[NamePair] = []
+        further: list[NamePair] = []
         for _ in range(JOINING_ROUNDS if summary.verified is not None else 0):
             inliers = summary.verified or {}
-            good = (pair for pair, count in inliers.items() if count >= JOINING_INLIERS)
-            if not (pairs := self._chooser.bridges(good, chain(pairing(names, block), bridges))):
+            good = [pair for pair, count in inliers.items() if count >= JOINING_INLIERS]
+            if not (pairs := self._chooser.further_pairs(good, lambda: chain(pairing(names, block), further))):
                 break
-            yield from self._verified(photos, pairs.__iter__, summary, "Joining groups", len(pairs))
-            bridges += pairs
+            yield from self._verified(photos, pairs.__iter__, summary, "Further pairs", len(pairs))
+            further.extend(pairs)
             if not any((summary.verified or {}).get(pair, 0) >= JOINING_INLIERS for pair in pairs):
                 break
         self._progress.end_phase("matching")

@@ -87,6 +87,19 @@ def test_similar_joins_what_belongs_together_and_reports_the_rest(pairs, folder,
     assert files_in(out) == before
 
 
+def test_a_photo_that_looks_like_strangers_is_tried_with_its_partners_partners(url, out, photos, tmp_path):
+    ground = cv2.imread(str(photos[0].with_name("grass.png")), cv2.IMREAD_GRAYSCALE)
+    for name, east in zip("wabcd", (100, 235, 260, 300, 320), strict=True):
+        save_aerial(tmp_path / f"field/{name}.jpg", ground, (east, 250))
+    # The strangers are shuffled tiles of what only w shows. Its other end is in a and b.
+    tiles = ground[170:330, :128].reshape(10, 16, 8, 16).swapaxes(1, 2)
+    for seed, name in enumerate("xyz"):
+        shuffled = np.random.default_rng(seed).permutation(tiles.reshape(-1, 16, 16)).reshape(tiles.shape)
+        Image.fromarray(shuffled.swapaxes(1, 2).reshape(160, 128)).save(tmp_path / f"field/{name}.png")
+    run_pairs(url, tmp_path / "field", out, "--similar=2", "--max-keypoints=1000")
+    assert {"aw", "bw"} <= chosen(out)
+
+
 @pytest.mark.parametrize("way", ["--exhaustive", "--similar=1", "--nearby=1", "--sequential=1", "--pairs"])
 def test_queries_are_matched_with_the_set_only(pairs, folder, out, greys, tmp_path, way):
     queries = (folder if way == "--exhaustive" else tmp_path) / "new"

@@ -10,7 +10,7 @@ from matchserve.photo_sets.inputs.headers import read_header
 from matchserve.photo_sets.inputs.name_order import in_natural_order
 from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.pairing import orders
-from matchserve.photo_sets.pairing.groups import connected_groups
+from matchserve.photo_sets.pairing.groups import connected_groups, partners_of_partners
 from matchserve.photo_sets.pairing.neighbours import NeighbourIndex
 from matchserve.photo_sets.pairing.orders import NamePair, Pairing
 from matchserve.photo_sets.progress import Progress, some_of
@@ -22,6 +22,8 @@ Partners = dict[str, list[str]]
 # `--exhaustive` ranks no pairs, so turns are tried on this many next in name, and then on this many similar photos.
 NEXT_IN_NAME, SIMILAR_FOR_TURNS = 2, 10
 MOST_GPS_BRIDGING_ROUNDS = 20
+# A mapper places a photo by points that two others have seen, so one with fewer good pairs may well be left out.
+FEW_GOOD_PAIRS = 3
 
 
 class PairChooser:
@@ -76,12 +78,15 @@ class PairChooser:
             pairings.append(orders.in_blocks(chain(pairs, self._gps_bridges())))
         return orders.union(pairings)
 
-    def bridges(self, good: Iterable[NamePair], tried: Iterable[NamePair]) -> list[NamePair]:
-        """Further pairs to try between the groups that the `good` pairs leave apart, if `--similar` chose them."""
-        if not (self._request.similar and self._similarity) or self._request.exhaustive or self._queries:
+    def further_pairs(self, good: Sequence[NamePair], tried: Callable[[], Iterable[NamePair]]) -> list[NamePair]:
+        """For `--similar`: between the groups that the `good` pairs leave apart, and round photos that have few."""
+        count = self._request.similar
+        if not (count and self._similarity) or self._request.exhaustive or self._queries:
             return []
-        groups = connected_groups(self._names, good)
-        pairs = self._similarity().bridges(groups, tried, self._request.similar) if len(groups) > 1 else []
+        index, groups = self._similarity(), connected_groups(self._names, good)
+        pairs = index.bridges(groups, tried(), count) if len(groups) > 1 else []
+        for name, others in partners_of_partners(good, tried(), min(FEW_GOOD_PAIRS, count)).items():
+            pairs += _pairs_of(index.nearest([name], others, count))
         return list(orders.in_blocks(pairs)(self._names, len(self._names)))
 
     def likely_pairs(self, unsettled: Sequence[str], *, thorough: bool) -> Partners:

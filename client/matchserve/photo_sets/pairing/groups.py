@@ -1,4 +1,4 @@
-"""The connected components of a graph of photos."""
+"""What a graph of photos connects."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -23,3 +23,21 @@ def connected_groups(names: Iterable[str], pairs: Iterable[NamePair]) -> list[li
     for name in parent:
         groups[root(name)].append(name)
     return sorted(groups.values(), key=len, reverse=True)
+
+
+def partners_of_partners(good: Iterable[NamePair], tried: Iterable[NamePair], fewest: int) -> dict[str, set[str]]:
+    """For each photo with under `fewest` good pairs, those two steps away with which it has not been tried."""
+    partners = defaultdict[str, set[str]](set)
+    for first, second in good:
+        if first != second:
+            partners[first].add(second)
+            partners[second].add(first)
+    found = {
+        name: {far for near in own for far in partners[near]} - own - {name}
+        for name, own in partners.items()
+        if len(own) < fewest
+    }
+    for first, second in tried:
+        found.get(first, set()).discard(second)
+        found.get(second, set()).discard(first)
+    return {name: others for name, others in found.items() if others}
