@@ -30,6 +30,7 @@ from matchserve_server.launch.search_paths import package_folder
 from matchserve_server.launch.server import running_server
 from support.certificates import self_signed
 from support.running import matchserve
+from support.traffic import build_with_every_step_changed
 
 SLOW_SECONDS = 1.1
 SLOW_CONFIG = """
@@ -128,6 +129,16 @@ def test_the_sample_pair_on_a_private_server(quick, sift_repository):
     title, _, *lines = result.stdout.splitlines()
     assert re.fullmatch(r"sift \(onnxruntime fp32\): \d+ matches between 200 and 200 keypoints", title)
     assert [line.split()[:3] for line in lines] == [["images", "on", "1"], ["images", "on", "2"]]
+
+
+def test_only_the_version_that_is_asked_for_takes_the_load(quick, sift_repository, capsys):
+    build_with_every_step_changed(sift_repository, version=2)
+    options = "--model-version=1", "--input=features", "--concurrency=1", "--shared-memory=off", "--json"
+    with running_server(sift_repository) as server:
+        run_here(*quick, "--url", server.url, *options)
+        (row,) = json.loads(capsys.readouterr().out)
+        assert answered(server.url, "sift~v1_features") >= row["requests"] > 0
+        assert answered(server.url, "sift_features") == answered(server.url, "sift~v2_features") == 0
 
 
 def test_cached_features_at_a_rate_over_tls(quick, builds, tmp_path, capsys):
