@@ -12,28 +12,30 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
-from matchserve import Client, Features, InputError, MatchserveError
+from matchserve import Client, InputError, MatchserveError
 from matchserve.transport import handoff, wire
 from matchserve_runtime.imaging.photos import open_photo
 from matchserve_runtime.settings import Settings
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.server import running_server
+from support import fault
 from support.counting import metrics_of
+from support.gate import wait_until
 from support.plain import PublicClient, RemoteClient, descendants, inputs_of
-from support.running import all_at_once
+from support.running import all_at_once, linked_copy
 
 DIRECT = "sift~direct"
 NOBODY = 65534
 
 
 @pytest.fixture(scope="module")
-def served(repository):
+def served(builds, tmp_path_factory):
+    repository = fault.with_a_fault(linked_copy(builds.of("sift").repository, tmp_path_factory.mktemp("direct")))
     endpoints, log, others = Endpoints(LOOPBACK, free_port(), free_port(), free_port()), [], descendants()
     only = ["sift", "sift_extract", "sift_features", "sift_cached"]
     with running_server(repository, endpoints, only=only, on_log=log.append):
@@ -212,23 +214,12 @@ def test_the_stages_and_the_decoders_are_metrics(served, client, files):
 
 
 def test_an_internal_error_goes_to_the_log_under_an_id_and_tells_the_caller_nothing(served, client, small):
-    # OpenCV runs out of memory, which is the one fault of the server's that a test can cause from outside.
-    step = served[2]
-    limit = step.rlimit(psutil.RLIMIT_DATA)
-    step.rlimit(psutil.RLIMIT_DATA, (step.memory_info().data + (1 << 20), limit[1]))
-    try:
-        with pytest.raises(MatchserveError, match=r"failed: internal error \w{12}; the server's log") as caught:
-            client.match_features(*[_many_features()] * 2)
-    finally:
-        step.rlimit(psutil.RLIMIT_DATA, limit)
+    with pytest.raises(MatchserveError, match=r"failed: internal error \w{12}; the server's log") as caught:
+        client.match(*small, match_threshold=fault.MATCH_THRESHOLD)
     incident = str(caught.value).split("internal error ")[1][:12]
     assert "/" not in str(caught.value)
     assert len(client.match(*small)) > 50
-    assert any(incident in line for line in served[1])
-
-
-def _many_features():
-    return Features(np.zeros((4096, 2)), np.ones(4096), np.ones((128, 4096)), (9, 9))
+    wait_until(lambda: any(incident in line for line in served[1]))
 
 
 def test_images_are_shrunk_by_area_unless_linear_is_asked_for(client, greys):

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 
 import cv2
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.http
@@ -26,19 +25,22 @@ from matchserve import Client, InputError
 from matchserve_server.launch.log import ServerLog
 from matchserve_server.steps.base64_files import file_in
 from matchserve_server.steps.headers import SETTINGS, ForwardedHeaders
+from support import fault
 from support.containers import tool
 from support.counting import scrape, totals
+from support.gate import wait_until
 from support.image_files import encoded
 from support.manual import code_blocks
-from support.plain import PublicClient, descendants, file_tensor, inputs_of
-from support.running import COMMAND, port_options
+from support.plain import PublicClient, file_tensor, inputs_of
+from support.running import COMMAND, linked_copy, port_options
 
 
 @pytest.fixture(scope="module")
-def served(builds):
+def served(builds, tmp_path_factory):
+    repository = fault.with_a_fault(linked_copy(builds.of("sift").repository, tmp_path_factory.mktemp("operated")))
     ports, log = port_options(), []
     forwarding = "--grpc-header-forward-pattern=.*", "--http-header-forward-pattern", ".*"
-    command = [*COMMAND, "serve", "--repository", builds.of("sift").repository, *ports, "--log-format=json"]
+    command = [*COMMAND, "serve", "--repository", repository, *ports, "--log-format=json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*command, "--", *forwarding, "--log-verbose=1"], **pipes) as process:
         reader = threading.Thread(target=lambda: log.extend(process.stderr))
@@ -120,21 +122,17 @@ def test_the_caches_hits_are_counted(served, url, client, files):
     assert risen("matchserve_matches_count", "build") == {"sift": 3}
 
 
-def test_our_failure_is_counted_and_logged_with_its_time_and_request(served, url):
-    (step,) = (x for x in descendants(served.process) if "stub" in x.cmdline()[0] and "~direct" in x.cmdline()[1])
-    # OpenCV then runs out of memory, which is the one fault of the server's that a test can cause from outside.
-    limit, arrays = step.rlimit(psutil.RLIMIT_DATA), {"keypoints": np.zeros((4096, 2)), "scores": np.ones(4096)}
-    arrays = {name: x.astype(np.float32) for name, x in (arrays | {"descriptors": np.ones((128, 4096))}).items()}
-    arrays["image_size"] = np.array([9, 9], np.int32)
-    inputs = inputs_of({f"{name}{side}": array[None] for name, array in arrays.items() for side in (0, 1)})
-    with triton.InferenceServerClient(url) as plain, counting(served) as risen:
-        step.rlimit(psutil.RLIMIT_DATA, (step.memory_info().data + (12 << 20), limit[1]))
-        try:
-            with pytest.raises(InferenceServerException, match="internal error") as caught:
-                plain.infer("sift~direct", inputs, request_id='order "7"\n')
-        finally:
-            step.rlimit(psutil.RLIMIT_DATA, limit)
+def test_our_failure_is_counted_and_logged_with_its_time_and_request(served, url, files):
+    inputs = inputs_of({f"image{side}": file_tensor(file) for side, file in enumerate(files)})
+    failing = {"match_threshold": str(fault.MATCH_THRESHOLD)}
+    with (
+        triton.InferenceServerClient(url) as plain,
+        counting(served) as risen,
+        pytest.raises(InferenceServerException, match="internal error") as caught,
+    ):
+        plain.infer("sift~direct", inputs, request_id='order "7"\n', parameters=failing)
     assert risen("matchserve_requests_total", "outcome") == {"failed": 1}
+    wait_until(lambda: any('"incident"' in line for line in served.log))
     (record,) = (record for record in map(json.loads, served.log) if "incident" in record)
     assert record["incident"] in caught.value.message()
     assert (record["level"], record["model"], record["request_id"]) == ("error", "sift~direct", 'order "7"\n')
