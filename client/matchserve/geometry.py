@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matchserve.errors import InputError
+from matchserve.evidence import is_convincing
 from matchserve.extras import needing
 from matchserve.pose import Matrix, find_essential, relative_pose
 
@@ -53,7 +54,7 @@ class Geometry:
             one = f"an {model}" if self.kind == "essential" else f"a {model}"
             return f"{self.num_inliers} of {len(self.inliers)} matches fit {one} within {self.threshold:.3g} px"
         needed = _inliers_needed(self.kind, len(self.inliers))
-        return f"no {model}: of {len(self.inliers)} matches, fewer than {needed} agree on one"
+        return f"no {model}: of {len(self.inliers)} matches, fewer than {needed} agree on one beyond chance"
 
     def __repr__(self) -> str:
         return f"<Geometry: {self}>"
@@ -83,6 +84,7 @@ def estimate(
     threshold: float | None,
     pixel_size: float = 1.0,
     cameras: Matrix | None = None,
+    confidence: NDArray[Any] | None = None,
 ) -> Geometry:
     """`pixel_size` is the most stored pixels that one of the detector's spans. The default threshold follows it."""
     with needing("opencv", "verifying matches"):
@@ -121,6 +123,10 @@ def estimate(
     # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
     distinct = min(len(np.unique(points[inliers], axis=0)) for points in (points0, points1))
     if distinct < FEWEST_INLIERS[kind] or inliers.sum() < _inliers_needed(kind, len(inliers)):
+        return nothing
+    if confidence is not None and not is_convincing(
+        points0[inliers], points1[inliers], confidence[inliers], max(1.0, pixel_size), FEWEST_INLIERS[kind]
+    ):
         return nothing
     pose = (None, None) if cameras is None else relative_pose(matrix, points0[inliers], points1[inliers], cameras)
     return Geometry(kind, matrix, inliers, threshold, *pose)

@@ -282,7 +282,7 @@ class Matches:
         cameras = None if intrinsics is None else cameras_from(intrinsics, (self.image_size0, self.image_size1))
         # Where the resize is not known, it is taken to be the default.
         pixel_size = self.pixel_size or max(*self.image_size0, *self.image_size1) / DEFAULT_LONG_SIDE
-        return estimate(kind, self.points0, self.points1, threshold, pixel_size, cameras)
+        return estimate(kind, self.points0, self.points1, threshold, pixel_size, cameras, self.confidence)
 
     def save(self, path: PathLike, geometry: Geometry | None = None) -> None:
         """Write to `path` the .npz file of SuperGlue's own script, with any turn, and what any `geometry` holds."""

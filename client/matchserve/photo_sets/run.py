@@ -100,7 +100,7 @@ class SetRun:
         total = _count_pairs(pairing, list(ids))
 
         is_learned = self._model.info.extractor not in (None, "sift")
-        photos = Photos(replace(self._photo_set, names=list(ids)), ids, self._store, of_one_scale=is_learned)
+        photos = Photos(replace(self._photo_set, names=list(ids)), ids, self._store, learned=is_learned)
         summary = self._new_summary(photos)
         progress.end_phase("pairing")
         with output.writing(SUMMARY) as file:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from matchserve.errors import InputError
+from matchserve.evidence import is_convincing
 from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.output.store import Outline, ResultStore
@@ -27,17 +28,23 @@ class Side(NamedTuple):
 
     keypoints: Floats
     tolerance: float
-    # Whether all its keypoints are about as exact as each other, which SIFT's, found at many scales, are not.
-    is_of_one_scale: bool
+    # A network's keypoints are all about as exact as each other, which SIFT's, found at many scales, are not.
+    is_learned: bool
+
+
+def show_overlap(first: Side, second: Side, points0: Floats, points1: Floats, confidence: Floats) -> bool:
+    """From a pair's inliers. SIFT's matches are found one by one, so they need no further evidence."""
+    pixel_size = max(first.tolerance, second.tolerance) / TOLERANCE_PIXELS
+    return not first.is_learned or is_convincing(points0, points1, confidence, pixel_size, verification.FEWEST)
 
 
 class Photos:
     """The photos that could be read. Their features stay on disk until they are asked for."""
 
     def __init__(
-        self, photo_set: PhotoSet, ids: Mapping[str, int], store: ResultStore, *, of_one_scale: bool = False
+        self, photo_set: PhotoSet, ids: Mapping[str, int], store: ResultStore, *, learned: bool = False
     ) -> None:
-        self._are_of_one_scale = of_one_scale
+        self._are_learned = learned
         self.photo_set, self.ids, self.names, self._store = photo_set, ids, list(ids), store
         self.side = lru_cache(2 * LARGEST_BLOCK)(self._side)
 
@@ -53,7 +60,7 @@ class Photos:
     def _side(self, name: str) -> Side:
         outline = self.outline(name)
         pixel = max(1, outline.view.pixel_size.max(), max(outline.image_size) / USUAL_LONG_SIDE)
-        return Side(self._store.keypoints(self.ids[name]), float(TOLERANCE_PIXELS * pixel), self._are_of_one_scale)
+        return Side(self._store.keypoints(self.ids[name]), float(TOLERANCE_PIXELS * pixel), self._are_learned)
 
 
 @dataclass(frozen=True)
@@ -132,9 +139,10 @@ class Format:
         if not self.can_verify:
             return pair
         matched = np.flatnonzero(pair.matches0 >= 0)
-        points = first.keypoints[matched], second.keypoints[pair.matches0[matched]]
-        fit = verification.quick_fit(*points, pair.matching_scores0[matched], max(first.tolerance, second.tolerance))
-        return replace(pair, inliers=fit.agreeing * fit.holds)
+        rows = first.keypoints[matched], second.keypoints[pair.matches0[matched]], pair.matching_scores0[matched]
+        fit = verification.quick_fit(*rows, max(first.tolerance, second.tolerance))
+        is_good = fit.holds and show_overlap(first, second, *(one[fit.inliers] for one in rows))
+        return replace(pair, inliers=fit.agreeing * is_good)
 
     def write(self, photos: Photos, pairs: Iterable[MatchedPair], output: OutputFolder, progress: Progress) -> None:
         raise NotImplementedError

@@ -18,7 +18,7 @@ from matchserve.interop.colmap_database import (
     open_database,
 )
 from matchserve.interop.colmap_geometry import for_pycolmap, pycolmap, two_view_geometry
-from matchserve.photo_sets.formats import Format, MatchedPair, Photos, Side, is_in_folder
+from matchserve.photo_sets.formats import Format, MatchedPair, Photos, Side, is_in_folder, show_overlap
 from matchserve.photo_sets.formats.colmap_cameras import CameraRules, NewPhoto
 from matchserve.photo_sets.formats.snapping import counterparts
 from matchserve.photo_sets.inputs.imported import is_colmap_database
@@ -28,7 +28,7 @@ from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.report import verification
 from matchserve.photo_sets.request import PairsRequest
-from matchserve.results import Indices
+from matchserve.results import Floats, Indices
 
 DATABASE = "database.db"
 # With fewer of its keypoints at the places of those in the database, a photo shows something else.
@@ -136,25 +136,7 @@ class Colmap(Format):
         is_kept = (matches >= 0).all(axis=1)
         matches, cameras = matches[is_kept], [self._cameras[image.camera_id] for image in images]
 
-        is_hopeless, are_pinholes = False, all(camera.model.name in NEARLY_PINHOLE for camera in cameras)
-        if verification.IS_POSSIBLE and are_pinholes:
-            points = keypoints[0][matches[:, 0]], keypoints[1][matches[:, 1]]
-            # Chance gives dozens among the hundreds of matches of nearest neighbours, so those get the full test.
-            is_many = len(matches) >= verification.MOST_TESTED // 2
-            pixels = max(first.tolerance, second.tolerance, 0 if is_many else SCREENING_PIXELS)
-            fit = verification.quick_fit(*points, pair.matching_scores0[matched][is_kept], pixels, SCREENING_ITERATIONS)
-            is_hopeless = not fit.holds if is_many else fit.agreeing <= CHANCE_INLIERS
-        geometry = two_view_geometry(cameras, keypoints, matches[:0] if is_hopeless else matches)
-        if (
-            first.is_of_one_scale
-            and are_pinholes
-            and int(geometry.config) in EPIPOLAR_CONFIGS
-            and geometry.F is not None
-        ):
-            fitting = geometry.inlier_matches
-            points = keypoints[0][fitting[:, 0]], keypoints[1][fitting[:, 1]]
-            least = LEAST_SHARE_OF_TOLERANCE * max(first.tolerance, second.tolerance)
-            geometry.inlier_matches = fitting[verification.close_fits(*points, geometry.F, least)]
+        geometry = _geometry(first, second, cameras, keypoints, matches, pair.matching_scores0[matched][is_kept])
         inliers = 0 if int(geometry.config) in USELESS_CONFIGS else len(geometry.inlier_matches)
         return replace(pair, inliers=inliers, geometry=((images[0].image_id, images[1].image_id), matches, geometry))
 
@@ -181,3 +163,37 @@ class Colmap(Format):
                 database.add_keypoints(images[name].image_id, photos.keypoints(name) + HALF_PIXEL)
                 if self._is_colmaps:
                     database.add_descriptors(images[name].image_id, photos.features(name).descriptors)
+
+
+def _geometry(
+    first: Side,
+    second: Side,
+    cameras: Sequence[pycolmap.Camera],
+    keypoints: Sequence[NDArray[Any]],
+    matches: NDArray[Any],
+    confidence: Floats,
+) -> pycolmap.TwoViewGeometry:
+    """COLMAP's verification, less the pairs that it would accept by chance and the inliers that are loose."""
+
+    def points_of(some: NDArray[Any]) -> tuple[Floats, Floats]:
+        return keypoints[0][some[:, 0]], keypoints[1][some[:, 1]]
+
+    tolerance = max(first.tolerance, second.tolerance)
+    are_pinholes = all(camera.model.name in NEARLY_PINHOLE for camera in cameras)
+    if verification.IS_POSSIBLE and are_pinholes:
+        # Chance gives dozens among the hundreds of matches of nearest neighbours, so those get the full test.
+        is_many = len(matches) >= verification.MOST_TESTED // 2
+        pixels = max(tolerance, 0 if is_many else SCREENING_PIXELS)
+        fit = verification.quick_fit(*points_of(matches), confidence, pixels, SCREENING_ITERATIONS)
+        if not (fit.holds if is_many else fit.agreeing > CHANCE_INLIERS):
+            return two_view_geometry(cameras, keypoints, matches[:0])
+    geometry = two_view_geometry(cameras, keypoints, matches)
+    fitting = geometry.inlier_matches
+    if len(fitting) and not show_overlap(
+        first, second, *points_of(fitting), confidence[np.isin(matches[:, 0], fitting[:, 0])]
+    ):
+        return two_view_geometry(cameras, keypoints, matches[:0])
+    if first.is_learned and are_pinholes and int(geometry.config) in EPIPOLAR_CONFIGS and geometry.F is not None:
+        least = LEAST_SHARE_OF_TOLERANCE * tolerance
+        geometry.inlier_matches = fitting[verification.close_fits(*points_of(fitting), geometry.F, least)]
+    return geometry

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from matchserve.geometry import FEWEST_INLIERS, LEAST_SHARE
-from matchserve.results import Floats
+from matchserve.results import Floats, Indices
 
 # The client works without OpenCV, and then says that it could not verify.
 IS_POSSIBLE = importlib.util.find_spec("cv2") is not None
@@ -21,10 +21,12 @@ LOOSE_DEVIATIONS, MEDIAN_IN_DEVIATIONS, FEWEST_TO_TRIM = 3, 0.6745, 100
 class Fit(NamedTuple):
     agreeing: int
     tested: int
+    # The rows of the matches that agree.
+    inliers: Indices = np.zeros(0, np.int32)
 
     @property
     def holds(self) -> bool:
-        """By the rule of `Matches.verify`."""
+        """By the count and the share that `Matches.verify` asks for."""
         return self.agreeing >= max(FEWEST, SHARE * self.tested)
 
 
@@ -47,8 +49,9 @@ def quick_fit(points0: Floats, points1: Floats, confidence: Floats, pixels: floa
     if mask is None:
         return Fit(0, len(best))
     # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
-    spots = (points[mask.ravel() > 0].astype(np.float32).view(np.uint64) for points in (points0, points1))
-    return Fit(min(len(set(one.ravel().tolist())) for one in spots), len(best))
+    agrees = mask.ravel() > 0
+    spots = (points[agrees].astype(np.float32).view(np.uint64) for points in (points0, points1))
+    return Fit(min(len(set(one.ravel().tolist())) for one in spots), len(best), best[agrees].astype(np.int32))
 
 
 def close_fits(points0: Floats, points1: Floats, fundamental: NDArray[np.float64], least: float) -> NDArray[np.bool_]:
