@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import shutil
 import subprocess
 import time
 from urllib.parse import urlencode
@@ -16,7 +15,7 @@ from matchserve import Client
 from matchserve_cli.main import parser
 from matchserve_server.launch.endpoints import LOOPBACK, free_port
 from matchserve_server.launch.supervisor import DRAIN_SECONDS
-from support.containers import TOOLS, here, output_of, serving, tool
+from support.containers import here, output_of, serving, tool
 from support.running import ROOT, all_at_once, matchserve
 
 ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
@@ -177,8 +176,6 @@ def test_every_panel_of_the_dashboard_has_data(replica, ask_prometheus, small):
 
 
 def test_each_alert_fires_on_its_trouble_and_not_on_a_sound_server():
-    # conda-forge's Prometheus comes without it, so `make dev` cannot install it.
-    if not (shutil.which("promtool") or (TOOLS / "promtool").exists()):
-        pytest.skip("promtool is not on PATH; Debian's package prometheus has it")
+    tool("promtool", remedy="Debian's package prometheus has it")
     output_of("promtool", "check", "rules", ALERTS)
     output_of("promtool", "test", "rules", "tests/project/alerts_test.yaml")

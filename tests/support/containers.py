@@ -18,11 +18,11 @@ from support.running import COMMAND, ROOT, port_options
 TOOLS = Path.home() / ".cache" / "matchserve-tests" / "tools" / "bin"
 
 
-def tool(name):
+def tool(name, remedy="put it on PATH, or install micromamba and run `make dev`"):
     found = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), str(TOOLS), os.environ["PATH"]]))
     if not found:
         give_up = pytest.fail if os.environ.get("MATCHSERVE_TEST_TOOLS_REQUIRED") else pytest.skip
-        give_up(f"{name} is not installed; put it on PATH, or install micromamba and run `make dev`")
+        give_up(f"{name} is not installed; {remedy}")
     return found
 
 
