@@ -13,6 +13,7 @@ from matchserve_plugins.errors import PluginError
 
 BLOCK_THREADS = 256
 OLDEST_ARCHITECTURE = 75
+HOPPER = 9, 0
 
 
 class CodeCache(Protocol):
@@ -80,7 +81,8 @@ def multiprocessor_count() -> int:
 @functools.cache
 def _module(source: str, definitions: tuple[str, ...], _context: int) -> Any:
     major, minor = compute_capability()
-    recipe = source, definitions, f"sm_{major}{minor}"
+    # The suffix allows the instructions that only Hopper has.
+    recipe = source, definitions, f"sm_{major}{minor}{'a' * ((major, minor) == HOPPER)}"
     key = hashlib.sha256(repr(recipe).encode()).hexdigest()
     if not (code := code_cache and code_cache.read(key)):
         code = compile_source(*recipe)
@@ -111,7 +113,7 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.hStream = self.shared_bytes, stream
-        if early and compute_capability() >= (9, 0):
+        if early and compute_capability() >= HOPPER:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

@@ -13,6 +13,8 @@ from matchserve_builder.families.superglue import sinkhorn
 from matchserve_builder.families.superpoint import graph as superpoint
 from matchserve_builder.graphs.graph import Graph
 from matchserve_builder.graphs.matching import PaddedPair
+from matchserve_plugins import kernels
+from matchserve_plugins.fused import attention
 from matchserve_plugins.fused.assignment import Assignment
 from matchserve_plugins.fused.keypoints import Keypoints
 from matchserve_plugins.fused.stem import Stem
@@ -138,6 +140,39 @@ def test_the_assignment(gpu, iterations, bucket):
     assert np.array_equal(matches, expected["matches"])
     # Half have a twin, and LightGlue finds half of those unmatchable.
     assert (matches[0] >= 0).sum() > bucket // 4
+
+
+@pytest.mark.parametrize("across", [0, 1])
+@pytest.mark.parametrize("spread", [0.3, 3], ids=["flat", "peaked"])
+def test_each_attention_that_the_gpu_can_run_beside_numpy(gpu, across, spread):
+    counts, bucket = np.int32([1024, 1, 65, 449, 0, 0, 256, 769]), 1024
+    projected = np.random.default_rng(4).normal(0, spread, (len(counts), bucket, 768)).astype(np.float16)
+    is_real = np.arange(bucket) < counts[:, None]
+    projected[~is_real] = np.nan
+    heads = [
+        x[:count].astype(float).reshape(count, 3, 4, 64).transpose(1, 2, 0, 3)
+        for x, count in zip(projected, counts, strict=True)
+    ]
+    expected = []
+    for image in np.flatnonzero(counts):
+        queries, (_, keys, values) = heads[image][0], heads[image ^ across]
+        logits = queries @ keys.swapaxes(1, 2)
+        weights = 2 ** (logits - logits.max(2, keepdims=True))
+        expected.append(np.hstack(weights @ values / weights.sum(2, keepdims=True)))
+    expected = np.vstack(expected)
+
+    def messages_of(chosen):
+        gpu.give(projected=projected, counts=counts)
+        gpu.reserve(messages=len(counts) * bucket * 256 * 2)
+        chosen.enqueue(gpu.at, len(counts), bucket, gpu.stream.handle, across=across)
+        return gpu.read("messages", (len(counts), bucket, 256), np.float16)[is_real]
+
+    found = [messages_of(attention.portable_attention())]
+    if kernels.compute_capability() == kernels.HOPPER:
+        found += [messages_of(attention.hopper_attention(groups)) for groups in (1, attention.MOST_GROUPS)]
+        assert np.array_equal(found[1], found[2])
+    for messages in found:
+        assert (np.linalg.norm(messages - expected, axis=1) < 1e-3 * np.linalg.norm(expected, axis=1)).all()
 
 
 @pytest.mark.parametrize("family", ["superglue", "lightglue"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from matchserve_plugins.fused import assignment, keypoints, operands, stem, transformer
+from matchserve_plugins.fused import assignment, attention, keypoints, operands, stem, transformer
 from matchserve_plugins.kernels import BLOCK_THREADS, compile_source
 
 # For each source, what the compiler is told, and the value in Python of each of its constants.
@@ -14,10 +14,10 @@ SOURCES = {
     "attention.cu": (
         {},
         {
-            "HEAD": transformer.HEAD_WIDTH,
-            "CHUNK": transformer.CHUNK,
-            "ROWS * ROW_WARPS": transformer.QUERIES,
-            "THREADS": 32 * transformer.WARPS,
+            "HEAD": attention.HEAD_WIDTH,
+            "CHUNK": attention.CHUNK,
+            "ROWS * ROW_WARPS": attention.QUERIES,
+            "THREADS": attention.THREADS,
         },
     ),
     "convolution.cu": (
@@ -41,3 +41,21 @@ def test_the_kernels_compile_for_the_oldest_gpu_that_gets_them_with_the_launcher
     kernel = operands.kernel(file, "", **definitions)
     assertions = "".join(f"static_assert({name} == {value});\n" for name, value in constants.items())
     assert compile_source(kernel.source + assertions, kernel.definitions, "sm_80").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("groups", [1, attention.MOST_GROUPS])
+def test_hoppers_attention_compiles_with_the_launchers_constants(groups):
+    kernel, queries = attention.hopper_attention(groups)
+    constants = {
+        "THREADS": kernel.threads,
+        "QUERIES": queries,
+        "SWIZZLE_BYTES + (QUERIES + 4 * CHUNK) * HEAD * sizeof(half)": kernel.shared_bytes,
+    }
+    assertions = "".join(f"static_assert({name} == {value});\n" for name, value in constants.items())
+    assert compile_source(kernel.source + assertions, kernel.definitions, "sm_90a").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (10, 0), (12, 0)])
+def test_no_other_gpu_is_given_hoppers_instructions(monkeypatch, capability):
+    monkeypatch.setattr(attention.kernels, "compute_capability", lambda: capability)
+    assert attention.fastest_attention(2, 4096) == attention.portable_attention()

@@ -14,11 +14,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from matchserve_plugins import kernels
+from matchserve_plugins.fused.attention import fastest_attention
 from matchserve_plugins.fused.operands import HALF, SKEW, WIDTH, Addresses, Array, Sizes, Upload, fragments, kernel
 
-# A test holds these to the constants of attention.cu and perceptron.cu.
-HEAD_WIDTH, QUERIES, CHUNK, WARPS, LOADS_AHEAD = 64, 64, 128, 8, 16
-HEADS, ATTENTION_SHARED_BYTES = WIDTH // HEAD_WIDTH, 4 * CHUNK * (HEAD_WIDTH + SKEW) * HALF
+# A test holds these to the constants of perceptron.cu.
+WARPS, LOADS_AHEAD = 8, 16
 
 
 class Transformer:
@@ -44,14 +44,13 @@ class Transformer:
             kernel("perceptron.cu", name, 32 * WARPS, shared_bytes, ROW_TILES=rows // 16, NORMALISED=self._normalised)
             for name in ("begin", "update")
         )
-        attend = kernel("attention.cu", "attend", 32 * WARPS, ATTENTION_SHARED_BYTES)
+        attention = fastest_attention(images, bucket)
 
         grid, turns, lengths = (bucket // rows, images), at.get("turns", 0), (at["counts"], bucket)
         begin.launch(grid, stream, at["tokens"], *self._first, turns, at["projected"], *lengths)
         for layer, weights in enumerate(self._layers):
             across = layer % 2
-            attention = at["projected"], at["messages"], *lengths, across
-            attend.launch((bucket // QUERIES, HEADS, images), stream, *attention, early=True)
+            attention.enqueue(at, images, bucket, stream, across=across)
             # Only attention within an image knows positions.
             next_turns = turns if across and layer + 1 < len(self._layers) else 0
             perceptron = at["tokens"], at["messages"], *weights, next_turns, at["projected"], *lengths
