@@ -37,6 +37,7 @@ class ServedModel:
         self.plain_name = versions.split(self.name)[0]
         self.in_flight = request.in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.name))
         self.info = info = client.describe(self.name)
+        self.on_gpu = not info.computed_by.startswith("onnxruntime")
         settings = dict(request.settings)
         # Of another program's features, this many are matched.
         self.import_limit: int = min(settings.get("max_keypoints", info.keypoint_limit), info.keypoint_limit)

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from matchserve.ordered import in_order
 from matchserve.photo_sets.extraction import SetExtractor
 from matchserve.photo_sets.formats import MatchedPair, Photos, Side
 from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
-from matchserve.photo_sets.matching import PairMatcher
+from matchserve.photo_sets.matching import IdPair, PairMatcher
 from matchserve.photo_sets.model import ServedModel
 from matchserve.photo_sets.output.overwriting import GRAPH, SUMMARY, OverwritePlan
 from matchserve.photo_sets.pairing import orders
@@ -32,6 +33,8 @@ from matchserve.results import Features
 
 # This much fits in a server's cache and in the store's, with room to spare for the photos that pass through.
 CPU_BLOCK_BYTES, GPU_BLOCK_BYTES = 50 * 10**6, 150 * 10**6
+# On a GPU, a photo is matched with this many while the next are extracted. The other pairs then hide the writing.
+MATCHED_AHEAD = 3
 # Verifying one pair may take ten times as long as its neighbours, so there are more threads than cores.
 VERIFYING_THREADS, VERIFIED_AT_ONCE = min(64, 3 * (os.cpu_count() or 1)), 4
 # A mapper needs about this many inliers to place a photo, so groups that weaker pairs join still count as apart.
@@ -114,15 +117,12 @@ class SetRun:
         return summary
 
     def _extract_all(self) -> dict[str, int]:
-        """The host takes longer over a photo than a GPU does, so matching each with the one before fills the gaps."""
-        request, neighbours = self._request, set(pairwise(self._photo_set.names))
+        """The host takes longer over a photo than a GPU does, so matching each with those before fills the gaps."""
+        request = self._request
+        reach = min(request.sequential or MATCHED_AHEAD, MATCHED_AHEAD if self._model.on_gpu else 1)
         if (request.sequential or request.exhaustive) and not (request.queries or request.pairs):
             with contextlib.closing(self._extractor.new_features(self._orientations)) as extracted:
-                self._matcher.match_ahead(
-                    (first_id, second_id)
-                    for (first, first_id), (second, second_id) in pairwise(extracted)
-                    if (first, second) in neighbours
-                )
+                self._matcher.match_ahead(_near_in_name(extracted, self._photo_set.names, reach))
         return self._extractor.features(self._orientations)
 
     def _pairing(self) -> Pairing:
@@ -195,7 +195,7 @@ class SetRun:
         self, photos: Photos, pairing: Pairing, total: int, summary: Summary
     ) -> Generator[MatchedPair, None, None]:
         """The chosen pairs, and then further ones for as long as any of them is good."""
-        room = CPU_BLOCK_BYTES if self._model.info.computed_by.startswith("onnxruntime") else GPU_BLOCK_BYTES
+        room = GPU_BLOCK_BYTES if self._model.on_gpu else CPU_BLOCK_BYTES
         names, largest = photos.names, max(photos.outline(name).loaded_bytes for name in photos.names)
         block = max(1, min(room // largest, LARGEST_BLOCK))
         yield from self._verified(photos, lambda: pairing(names, block), summary, "Matching", total)
@@ -243,6 +243,14 @@ class SetRun:
                 if pair.inliers and summary.verified is not None:
                     summary.verified[pair.names] = pair.inliers
                 yield pair
+
+
+def _near_in_name(extracted: Iterable[tuple[str, int]], names: Sequence[str], reach: int) -> Iterator[IdPair]:
+    """Each photo, as it comes, with those that came before it and stand at most `reach` places before it."""
+    place, recent = {name: index for index, name in enumerate(names)}, deque[tuple[str, int]](maxlen=reach)
+    for name, own in extracted:
+        yield from ((other, own) for earlier, other in recent if place[name] - place[earlier] <= reach)
+        recent.append((name, own))
 
 
 def _count_pairs(pairing: Pairing, names: Sequence[str]) -> int:
