@@ -7,6 +7,8 @@ from matchserve_runtime.settings import MAX_KEYPOINTS
 
 # TensorRT's TopK stops at 3840, and takes twice as long above this.
 MOST_AT_ONCE = 2048
+# It gives a row to one of the GPU's processors, so candidates compete in rounds of this many rows.
+ROWS_IN_ROUNDS = 8, 1
 
 
 def nearby_max(heat: Value, radius: int, cell: int) -> Value:
@@ -49,10 +51,7 @@ def strongest(heat: Value, blocks: Value, block: int, count: Value) -> tuple[Val
 
     A slot for which no block scores above 0 has a score of 0 or less, and a position in the first block.
     """
-    # Fillers let a small image answer for more slots than it has blocks.
-    candidates = blocks.reshape(0, -1).append([0, MAX_KEYPOINTS], -1)
-
-    scores, chosen = _top(candidates, count)
+    scores, chosen = _top(blocks.reshape(0, -1), count)
     chosen = chosen.where(scores > 0, 0)
 
     across, width = blocks.size(2).cast(np.int32), heat.size(3).cast(np.int32)
@@ -67,14 +66,29 @@ def strongest(heat: Value, blocks: Value, block: int, count: Value) -> tuple[Val
 
 
 def _top(candidates: Value, count: Value) -> tuple[Value, Value]:
-    """Takes the best in turns, and strikes them out. A turn that `count` does not need looks at one candidate."""
-    turns = list[tuple[Value, Value]]()
+    """Takes the best in turns, and strikes them out. A turn that `count` does not need looks at one in each row."""
+    rows, turns = ROWS_IN_ROUNDS[0], list[tuple[Value, Value]]()
+    # Fillers make the rows equal, and let a small image answer for more slots than it has candidates.
+    length = ((candidates.size(1) + (rows - 1)) / rows).op("Max", count.op("Min", MOST_AT_ONCE))
+    candidates = candidates.append([0, rows * MOST_AT_ONCE], -1).slice(1, 0, length * rows)
     for done in range(0, MAX_KEYPOINTS, MOST_AT_ONCE):
         if turns:
             taken, taken_at = turns[-1]
             candidates = candidates.op("ScatterElements", taken_at, taken.op("Min", -2), axis=1)
             is_needed = (count - done).op("Max", 0).op("Min", 1)
-            candidates = candidates.slice(1, 0, (candidates.size(1) * is_needed).op("Max", 1))
-        turns.append(candidates.top((count - done).op("Max", 1).op("Min", MOST_AT_ONCE)))
+            candidates = candidates.slice(1, 0, (candidates.size(1) * is_needed).op("Max", rows))
+        turns.append(_winners(candidates, (count - done).op("Max", 1).op("Min", MOST_AT_ONCE)))
     scores, places = (first.concat(1, *rest).slice(1, 0, count) for first, *rest in zip(*turns, strict=True))
+    return scores, places
+
+
+def _winners(scores: Value, count: Value) -> tuple[Value, Value]:
+    """As `top`. The best of all are among the best of their rows."""
+    places = None
+    for rows in ROWS_IN_ROUNDS:
+        starts = (scores.size(1) / rows).cast(np.int32) * np.arange(rows)[:, None]
+        scores, within = scores.reshape(0, rows, -1).top(count)
+        scores, chosen = scores.reshape(0, -1), (within + starts).reshape(0, -1)
+        places = chosen if places is None else places.take_along(1, chosen)
+    assert places is not None
     return scores, places

@@ -24,7 +24,8 @@ RANGES = {
         "batch": [1, 2, 2],
         "height": [SMALLEST_SIDE, 480, 1600],
         "width": [SMALLEST_SIDE, 640, 1600],
-        "count": [FEWEST_PLACES, FEWEST_PLACES, MAX_KEYPOINTS],
+        # TensorRT chooses each TopK's method at the middle value, where it must not look like one for a single place.
+        "count": [FEWEST_PLACES, MAX_KEYPOINTS, MAX_KEYPOINTS],
     },
     "matcher": {"batch": [1, 1, 8], "bucket": [BUCKETS[0], 1024, BUCKETS[-1]]},
 }
