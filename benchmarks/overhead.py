@@ -1,14 +1,15 @@
-"""What the metrics and malloc's settings cost, as rates beside a server without them.
+"""What the metrics and malloc's settings cost, as rates beside a server that differs only in them.
 
     python benchmarks/overhead.py --repository DIR --model NAME [--large A.jpg B.jpg]
 
-Three servers run side by side, and take the load in turns. Small files go through the handoff, which is the fastest
-path and so the one that counting slows most. Large ones go through gRPC, where malloc's settings tell.
+The servers run side by side, and take the load in turns. Small files go through the handoff, which is the fastest path
+and so the one that counting slows most. With --large, those files go through gRPC, where malloc's settings tell.
 """
 
 import argparse
 import contextlib
 import functools
+import math
 import multiprocessing
 import os
 import statistics
@@ -28,22 +29,18 @@ from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.server import running_server
 from matchserve_server.launch.tritonserver import MALLOC, METRICS_VARIABLE
 
-# Each server's variables and options. The first has Triton's own pool of buffers.
-SERVERS = {
-    "bare": ({METRICS_VARIABLE: "0"}, ["--grpc-infer-allocation-pool-size=8"]),
-    "default": ({}, []),
-    "default and malloc": (MALLOC, []),
-}
+# The variables of the two kinds of server. Servers of one kind differ by chance, so there are several of each.
+METRICS = {"without metrics": {METRICS_VARIABLE: "0"}, "default": {}}
+ALLOCATION = {"default": {}, "with malloc's settings": MALLOC}
 THREADS, WARM_UP_SECONDS = 4, 0.15
 
 _running = contextlib.ExitStack()
 
 
-def _start(repository: Path, model: str, name: str) -> str:
-    variables, options = SERVERS[name]
+def _start(repository: Path, model: str, variables: dict[str, str]) -> str:
     os.environ.update(variables)
     endpoints = Endpoints(LOOPBACK, free_port(), None, free_port())
-    return _running.enter_context(running_server(repository, endpoints, only=[model], extra_options=options)).url
+    return _running.enter_context(running_server(repository, endpoints, only=[model])).url
 
 
 def _stop() -> None:
@@ -84,40 +81,43 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repository", type=Path, required=True)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--large", type=Path, nargs=2, metavar="PHOTO", help="two camera files")
-    parser.add_argument("--rounds", type=int, default=6, help="for small files; large ones get half as many")
-    parser.add_argument("--seconds", type=float, default=0.65, help="of each turn")
+    parser.add_argument("--large", type=Path, nargs=2, metavar="PHOTO", help="two camera files, to time malloc instead")
+    parser.add_argument("--servers", type=int, default=2, help="of each kind")
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
     options = parser.parse_args()
+    kinds = ALLOCATION if options.large else METRICS
     with contextlib.ExitStack() as stack:
         folder, spawn = Path(stack.enter_context(tempfile.TemporaryDirectory())), multiprocessing.get_context("spawn")
-        hosts = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in SERVERS}
-        starting = {name: host.submit(_start, options.repository, options.model, name) for name, host in hosts.items()}
-        for host in hosts.values():
+        photos, starting = options.large or _small_photos(folder), []
+        for kind in [*kinds] * options.servers:
+            host = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            starting.append((kind, host.submit(_start, options.repository, options.model, kinds[kind])))
             stack.callback(host.submit, _stop)
         callers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(min(8, usable_cores() // 2 or 1))]
         for caller in callers:
             # This has nothing to stop, and has the process start while the servers do.
             caller.submit(_stop)
-        urls = {name: started.result() for name, started in starting.items()}
+        servers = [(kind, started.result()) for kind, started in starting]
 
-        def rate(name: str, photos: list[Path], by_handoff: bool, seconds: float) -> float:
+        def rate(url: str, seconds: float) -> float:
             start = time.monotonic() + WARM_UP_SECONDS
-            arguments = urls[name], options.model, photos, by_handoff, start, start + seconds
+            arguments = url, options.model, photos, not options.large, start, start + seconds
             return sum(x.result() for x in [caller.submit(_pairs_matched, *arguments) for caller in callers]) / seconds
 
-        loads = [("small files by handoff", _small_photos(folder), True, options.rounds)]
-        loads += [("large files by gRPC", options.large, False, max(options.rounds // 2, 1))] * bool(options.large)
-        for title, photos, by_handoff, rounds in loads:
-            names, rates = list(SERVERS), defaultdict(list)
-            for name in names:
-                rate(name, photos, by_handoff, 0.1)
-            for _ in range(rounds):
-                for name in (names := [*names[1:], names[0]]):
-                    rates[name].append(rate(name, photos, by_handoff, options.seconds))
-            for name in SERVERS:
-                mean, bare = statistics.mean(rates[name]), statistics.mean(rates["bare"])
-                turns = " ".join(f"{x:.0f}" for x in rates[name])
-                print(f"{title}, {name}: {mean:.1f} pairs/s, {mean / (bare or 1):.3f} of bare ({turns})", flush=True)
+        for _, url in servers:
+            rate(url, options.seconds / 2)
+        rates = defaultdict(list)
+        for _ in range(options.rounds):
+            for kind, url in (servers := servers[::-1]):
+                rates[kind].append(rate(url, options.seconds))
+    for kind in kinds:
+        print(f"{kind}: {statistics.mean(rates[kind]):.1f} pairs/s ({' '.join(f'{x:.0f}' for x in rates[kind])})")
+    # Neighbouring turns are compared, since the machine's speed drifts.
+    first, second = (rates[kind] for kind in kinds)
+    costs = [(before - after) / statistics.mean(first) for before, after in zip(first, second, strict=True)]
+    error = statistics.stdev(costs) / math.sqrt(len(costs))
+    print(f"The cost is {statistics.mean(costs):.1%}, with a standard error of {error:.1%}")
 
 
 if __name__ == "__main__":

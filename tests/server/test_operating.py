@@ -27,7 +27,7 @@ from matchserve_server.steps.base64_files import file_in
 from matchserve_server.steps.headers import SETTINGS, ForwardedHeaders
 from support import fault
 from support.containers import tool
-from support.counting import scrape, totals
+from support.counting import scrape, series_now, totals
 from support.gate import wait_until
 from support.image_files import encoded
 from support.manual import code_blocks
@@ -108,6 +108,17 @@ def test_the_histograms_hold_what_the_callers_got(served, client, files):
     series = scrape(served.metrics)
     assert set(totals(series, "matchserve_build_info", "fingerprint")) == {pairs[0].fingerprint}
     assert totals(series, "nv_inference_request_summary_us", "quantile", model="sift~direct")["0.99"] > 0
+
+
+def test_a_model_that_is_never_idle_still_publishes_its_histograms(served, client, files):
+    counts = set()
+
+    def has_risen_twice():
+        client.match(*files, max_keypoints=16)
+        counts.add(totals(series_now(served.metrics), "matchserve_matches_count", "build")["sift"])
+        return len(counts) > 2
+
+    wait_until(has_risen_twice)
 
 
 def test_the_caches_hits_are_counted(served, url, client, files):

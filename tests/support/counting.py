@@ -19,8 +19,8 @@ def requests_to(url, model):
 def scrape(port):
     """Each series' name, labels and value, once the server has published them."""
     time.sleep(1.2)
-    wait_until(lambda: _is_published(_series(port)))
-    return _series(port)
+    wait_until(lambda: _is_published(series_now(port)))
+    return series_now(port)
 
 
 def _is_published(series):
@@ -30,7 +30,7 @@ def _is_published(series):
     return all(ours[model] >= tritons[model] for model in totals(series, "matchserve_build_info", "model"))
 
 
-def _series(port):
+def series_now(port):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
         series = re.findall(r"^(\w+){(.*)} (\S+)$", page.read().decode(), re.MULTILINE)
     return [(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value)) for name, labels, value in series]

@@ -7,7 +7,8 @@ histograms take one observation to an update. Ours are therefore counters, named
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import triton_python_backend_utils as backend
@@ -16,6 +17,8 @@ from matchserve_server.steps.base import Step
 from matchserve_server.steps.tally import Histogram
 
 SECONDS_BETWEEN = 0.5
+# Histograms are over a hundred series, and each update interrupts the model, so a busy one sends them less often.
+BUSY_SECONDS_BETWEEN_HISTOGRAMS = 5
 BUILD = "build_info"
 MEANINGS = {
     BUILD: "Always 1, with the build that a process serves in its labels",
@@ -44,7 +47,7 @@ class Metrics:
         self._published: dict[_Series, float] = {}
         self._stopped = threading.Event()
         # The series are there before the first request, so that Prometheus sees them rise from 0.
-        self._publish()
+        self._publish(self._counters())
         self._thread = threading.Thread(target=self._keep_publishing, name="metrics", daemon=True)
         self._thread.start()
 
@@ -56,19 +59,24 @@ class Metrics:
         self._families.clear()
 
     def _keep_publishing(self) -> None:
+        batches, due = 0, 0.0
         while not self._stopped.wait(SECONDS_BETWEEN):
-            self._publish()
+            self._publish(self._counters())
+            before, batches = batches, self._step.tally.batches
+            if batches == before or time.monotonic() >= due:
+                self._publish(self._histograms())
+                due = time.monotonic() + BUSY_SECONDS_BETWEEN_HISTOGRAMS
 
-    def _publish(self) -> None:
+    def _publish(self, totals: Iterable[tuple[_Series, float]]) -> None:
         with contextlib.suppress(backend.TritonModelException):
-            for series, total in list(self._totals()):
+            for series, total in list(totals):
                 if series not in self._metrics:
                     self._metrics[series], self._published[series] = self._new_metric(series), 0
                 if total > self._published[series]:
                     self._metrics[series].increment(total - self._published[series])
                     self._published[series] = total
 
-    def _totals(self) -> Iterator[tuple[_Series, float]]:
+    def _counters(self) -> Iterator[tuple[_Series, float]]:
         tally, timers = self._step.tally, self._step.timers
         yield _Series(BUILD, labels=tuple(self._step.identity.items())), 1
         counters: list[tuple[str, str, Mapping[str, float]]] = [
@@ -80,10 +88,14 @@ class Metrics:
         # These are copied, since requests add to them meanwhile.
         for name, label, totals in counters:
             yield from ((_Series(name, labels=((label, value),)), total) for value, total in dict(totals).items())
-        for stage, histogram in dict(tally.batch_seconds).items():
-            yield from _histogram_series("batch_seconds", histogram, ("stage", stage))
+
+    def _histograms(self) -> Iterator[tuple[_Series, float]]:
+        tally = self._step.tally
         yield from _histogram_series("keypoints", tally.keypoints)
         yield from _histogram_series("matches", tally.matches)
+        # The count of whole batches goes last, so that a scrape which has it has all the rest.
+        for stage, histogram in reversed(dict(tally.batch_seconds).items()):
+            yield from _histogram_series("batch_seconds", histogram, ("stage", stage))
 
     def _new_metric(self, series: _Series) -> Any:
         name = f"matchserve_{series.name}{series.suffix}"

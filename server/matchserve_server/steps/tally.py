@@ -41,6 +41,7 @@ class Tally:
         self.cache_entries: Counter[str] = Counter()
         self.keypoints, self.matches = Histogram(COUNT_BOUNDS), Histogram(COUNT_BOUNDS)
         self.batch_seconds: dict[str, Histogram] = {}
+        self.batches = 0
         self._stage_totals: dict[str, float] = {}
 
     def add_results(self, outputs: Tensors) -> None:
@@ -55,6 +56,7 @@ class Tally:
 
     def add_batch(self, seconds: float, stage_totals: Mapping[str, float]) -> None:
         """`stage_totals` are the timers' seconds since the start."""
+        self.batches += 1
         self._observe(WHOLE, seconds)
         for stage, total in stage_totals.items():
             # Each request waits for itself, so the sum of a batch's waits says nothing.
