@@ -184,6 +184,27 @@ class LiveWindow(Window[Item, Result]):
             self._changed.notify_all()
 
 
+@contextlib.contextmanager
+def behind(most_waiting: int) -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Gives a function that has one thread make calls in their order. After one fails, it and the block's end raise."""
+    waiting = deque[Future[None]]()
+
+    def run(call: Callable[[], object], before: Future[None] | None) -> None:
+        if before:
+            before.result()
+        call()
+
+    def later(call: Callable[[], object]) -> None:
+        if len(waiting) >= most_waiting:
+            waiting.popleft().result()
+        waiting.append(thread.submit(run, call, waiting[-1] if waiting else None))
+
+    with ThreadPoolExecutor(1, "matchserve-writer") as thread:
+        yield later
+        for future in waiting:
+            future.result()
+
+
 def in_order(call: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> Generator[Result, None, None]:
     """Like `map`, reading at most `at_once` items ahead, and fewer while calls are slow."""
     window = Window[Item, Result](lambda batch: [call(batch[0])], at_once, IN_ORDER_SECONDS)

@@ -125,6 +125,22 @@ def test_in_order_widens_to_its_limit_and_raises_a_failure_in_its_turn():
     assert next(taken) <= 60 + 8
 
 
+@pytest.mark.parametrize("calls", [21, 100])
+def test_calls_behind_keep_their_order_and_none_follows_a_failure(calls):
+    done, lags = [], []
+
+    def make_calls():
+        with ordered.behind(4) as later:
+            for number in range(calls):
+                later(lambda number=number: done.append(1 / (20 - number)))
+                lags.append(number - len(done))
+
+    with pytest.raises(ZeroDivisionError):
+        make_calls()
+    assert done == [1 / (20 - number) for number in range(20)]
+    assert max(lags) < 4
+
+
 @pytest.mark.parametrize("model", ["sift", "superglue-outdoor"])
 def test_images_and_features_give_what_match_gives(client, small, model):
     settings = {"resize": 200, "max_keypoints": 150}

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from matchserve.errors import require_one_build
 from matchserve.photo_sets.model import ServedModel
 from matchserve.photo_sets.output.store import ResultStore
+from matchserve.photo_sets.pairing.orders import LARGEST_BLOCK
 from matchserve.results import Features, Floats, Indices, Matches
 
 IdPair = tuple[int, int]
 
 # The best keypoints of this many photos stay loaded, which is more than a block of such large features.
 TRIMMED_PHOTOS = 48
+# A query for each pair would slow a GPU, so a photo's stored pairs are looked up together. Two blocks may be under way.
+LOOKED_UP_PHOTOS = 2 * LARGEST_BLOCK
 
 
 class StoredMatches(NamedTuple):
@@ -43,10 +46,11 @@ class PairMatcher:
         """`pairs` is called twice, and must give the same each time."""
         store, last = self._store, self._store.last_pair()
 
+        # What this call adds does not count, so that both passes over the pairs agree.
+        stored_with = lru_cache(LOOKED_UP_PHOTOS)(lambda first: store.pair_numbers(first, self._settings, last))
+
         def stored_as(pair: IdPair) -> int | None:
-            """What this call adds does not count, so that both passes over the pairs agree."""
-            number = store.pair_number((*pair, self._settings)) if last else None
-            return number if number and number <= last else None
+            return stored_with(pair[0]).get(pair[1]) if last else None
 
         # This runs ahead of the loop below, and keeps the server busy while files are written.
         with contextlib.closing(self._compute(pair for pair in pairs() if not stored_as(pair))) as results:

@@ -37,7 +37,6 @@ class ServedModel:
         self.plain_name = versions.split(self.name)[0]
         self.in_flight = request.in_flight or max(IN_FLIGHT, BATCHES_IN_FLIGHT * client.max_batch_size(self.name))
         self.info = info = client.describe(self.name)
-        self.on_gpu = not info.computed_by.startswith("onnxruntime")
         settings = dict(request.settings)
         # Of another program's features, this many are matched.
         self.import_limit: int = min(settings.get("max_keypoints", info.keypoint_limit), info.keypoint_limit)
@@ -73,6 +72,10 @@ class ServedModel:
         self.used = {**defaults, "rotation": "none", "masks": False, **self.recorded}
         if request.masks and not info.takes_masks:
             raise InputError(f"{self.name} takes no masks, as it was built; run `{info.rebuild_command}`, and serve it")
+
+    @property
+    def on_gpu(self) -> bool:
+        return not self.info.computed_by.startswith("onnxruntime")
 
     def require_matching_settings(self) -> None:
         """This matches two empty sets of features, which costs nothing, and fails if the matcher refuses a setting."""

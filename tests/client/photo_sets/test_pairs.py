@@ -20,12 +20,13 @@ import pytest
 from PIL import ExifTags, Image
 
 from matchserve import Client
-from matchserve.photo_sets.output.store import ResultStore
+from matchserve.photo_sets.model import ServedModel
+from matchserve.photo_sets.output.store import STORE, ResultStore
 from support import scene
 from support.counting import requests_to
 from support.in_process import matchserve_here as matchserve
 from support.running import COMMAND, snapshot
-from support.sets import index_of
+from support.sets import files_in, index_of, rows_of, run_pairs
 
 NAMES = ["a/é1.png", "a/é2.jpg", "a/é10.png", "b/é1.png"]
 
@@ -108,6 +109,16 @@ def test_bad_photos_are_skipped_and_the_sequence_closes_over_them(pairs, folder,
         assert report in result.stderr
     assert list(index_of(out)) == [tuple(NAMES[index : index + 2]) for index in range(3)]
     assert list(json.loads((out / "run.json").read_text())["skipped"]) == ["a/é3.png", "a/é4.jpg", "a/é5.jpg"]
+
+
+@pytest.mark.parametrize("way", ["--sequential=1", "--sequential=2", "--exhaustive"])
+def test_matching_ahead_as_on_a_gpu_computes_the_same_pairs_and_no_others(url, folder, tmp_path, monkeypatch, way):
+    (folder / "a/é3.jpg").touch()
+    for on_gpu in False, True:
+        monkeypatch.setattr(ServedModel, "on_gpu", on_gpu)
+        run_pairs(url, folder, out := tmp_path / str(on_gpu), way, "--max-keypoints=300", status=2)
+        assert len(rows_of(out / STORE, "matches")) == len(index_of(out))
+    assert files_in(tmp_path / "True") == files_in(tmp_path / "False")
 
 
 def test_huge_files_and_pipes_are_skipped_unread(pairs, folder, out):

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from matchserve.interop.hloc_files import (
     keypoint_sets,
     open_file,
 )
+from matchserve.ordered import behind
 from matchserve.photo_sets.formats import Format, MatchedPair, Photos, StalePairs, is_in_folder
 from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.photo_sets.output.folder import OutputFolder
@@ -26,6 +28,8 @@ from matchserve.photo_sets.request import PairsRequest
 from matchserve.results import View
 
 FEATURES, MATCHES, PAIRS = "features.h5", "matches.h5", "pairs.txt"
+# HDF5 has a thread of its own, or the one that feeds a GPU falls behind. Each write that waits may hold megabytes.
+WRITES_WAITING = 16
 # The x and y of a picture run this way in the stored one, after each number of quarter turns anticlockwise.
 AXES = {1: [[0, -1], [1, 0]], 2: [[-1, 0], [0, -1]], 3: [[0, 1], [-1, 0]]}
 
@@ -117,6 +121,7 @@ class Hloc(Format):
                 open_file(matches_path, "a") as matches,
                 contextlib.closing(MatchTable(matches)) as table,
                 (output.scratch / "listed").open("w+b") as lines,
+                behind(WRITES_WAITING) as later,
             ):
                 for name in sorted(self._stale):
                     del features[name]
@@ -129,14 +134,14 @@ class Hloc(Format):
                     for way in (done := ways & others.keys()):
                         del others[way]
                     if not done:
-                        table.add(pair.names, pair.matches0, pair.matching_scores0)
+                        later(partial(table.add, pair.names, pair.matches0, pair.matching_scores0))
                     lines.write(_line(pair.names))
                     # Features go in with their first pair, while they are still loaded and the model has work.
                     for name in filter(unwritten.__contains__, pair.names):
-                        add_features(features, name, photos.features(name))
+                        later(partial(add_features, features, name, photos.features(name)))
                         unwritten.remove(name)
                 for name in sorted(unwritten):
-                    add_features(features, name, photos.features(name))
+                    later(partial(add_features, features, name, photos.features(name)))
                 listing.writelines(map(_line, others))
                 lines.seek(0)
                 shutil.copyfileobj(lines, listing)

@@ -248,6 +248,11 @@ class ResultStore:
         ).fetchone()
         return int(row[0]) if row else None
 
+    def pair_numbers(self, first: int, settings: str, last: int) -> dict[int, int]:
+        """By their second features, of the pairs up to number `last` that begin with `first`."""
+        query = "SELECT second, id FROM matches WHERE first = ? AND settings = ? AND id <= ?"
+        return dict(self._database.execute(query, (first, settings, last)))
+
     def matches(self, number: int) -> tuple[Indices, Floats]:
         partners, scores = self._database.execute(
             "SELECT partners, confidences FROM matches WHERE id = ?", (number,)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import count, pairwise
 from typing import NamedTuple
 
@@ -191,6 +192,8 @@ class TurnFinder:
     def _angles_of(self, sides: Sequence[IdPair], most: int) -> Iterator[tuple[Angle, bool]]:
         """Between the views of these features, each with whether it is strong. About `most` keypoints are judged."""
 
+        # In a sequence, each pair begins with the photo that ended the one before.
+        @lru_cache(2)
         def points(feature_id: int) -> tuple[Floats, int]:
             view = self._store.outline(feature_id).view
             return view.from_image(self._store.keypoints(feature_id)), max(view.size)
