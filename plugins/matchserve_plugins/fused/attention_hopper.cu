@@ -7,8 +7,8 @@
 constexpr int HEAD = 64, KEYS = 64, QUERIES = 64 * GROUPS, THREADS = 128 * GROUPS;
 // A row of a head is 128 bytes, and the tensor cores expect the pieces of each eight rows to be shuffled alike.
 constexpr int SWIZZLE_BYTES = 1024;
-// A row's reference moves only when a logit exceeds it by this much, so most steps rescale nothing. fp16 holds 2^8.
-constexpr float HEADROOM = 8;
+// A row's reference moves only when a logit exceeds it by this much, so most steps rescale nothing.
+constexpr float HEADROOM = 4;
 
 // A group's 64x64 product. Each warp has 16 of its rows, and a lane holds the same entries as in `multiply`.
 typedef float Product[8][4];
