@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from matchserve.photo_sets.inputs.gathering import gather_photos
+from matchserve.photo_sets.inputs.photo_set import PhotoSet
 from matchserve.photo_sets.pairing import neighbours, orders
+from matchserve.photo_sets.pairing.chooser import PairChooser
 from matchserve.photo_sets.pairing.groups import connected_groups
 from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.request import PairsRequest
@@ -212,3 +214,12 @@ def test_a_union_has_each_pair_once_and_groups_are_closed_under_it(lists):
         joined["abcdef".index(first), "abcdef".index(second)] = 1
     reached = np.linalg.matrix_power(joined + joined.T, 6) > 0
     assert set(map(tuple, connected_groups("abcdef", united))) == {tuple(np.array([*"abcdef"])[row]) for row in reached}
+
+
+def test_similar_tries_turns_on_the_next_in_name_only_when_it_is_thorough(tmp_path):
+    names = ["a.jpg", "b.jpg", "c.jpg", "d.jpg"]
+    request = PairsRequest(tmp_path, tmp_path, similar=1)
+    chooser = PairChooser(request, PhotoSet(tmp_path, names), [], Progress())
+    chooser.use(names, lambda: neighbours.NeighbourIndex(names, np.float32([(1, 0), (0, 1), (0, 1), (1, 0)])))
+    assert chooser.likely_pairs(["a.jpg"], thorough=False) == {"a.jpg": ["d.jpg"]}
+    assert chooser.likely_pairs(["a.jpg"], thorough=True) == {"a.jpg": ["d.jpg", "b.jpg", "c.jpg"]}

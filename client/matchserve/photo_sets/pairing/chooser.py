@@ -98,7 +98,9 @@ class PairChooser:
             rankings += self._neighbours_of([name for name in unsettled if self._queries and name in self._set])
         elif (thorough or self._queries) and self._similarity:
             rankings.append(self._similarity().nearest(unsettled, self._set, SIMILAR_FOR_TURNS))
-        in_time = min(request.sequential, SIMILAR_FOR_TURNS) or NEXT_IN_NAME * request.exhaustive
+        # Over fields, the photos that look most alike are often not those that overlap.
+        asks_names = request.exhaustive or (thorough and request.similar > 0)
+        in_time = min(request.sequential, SIMILAR_FOR_TURNS) or NEXT_IN_NAME * asks_names
         by_name = [
             *self._listed,
             *orders.sequential(in_time)(list(self._set), 0),
