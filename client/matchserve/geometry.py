@@ -1,4 +1,4 @@
-"""The homography, fundamental or essential matrix that most matches agree on, from OpenCV's MAGSAC++."""
+"""The homography, fundamental or essential matrix that most matches agree on, if enough of them do."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from matchserve.consensus import Fit, Fitter
 from matchserve.errors import InputError
 from matchserve.evidence import is_convincing
 from matchserve.extras import needing
-from matchserve.pose import Matrix, find_essential, relative_pose
+from matchserve.pose import Matrix, relative_pose
 
 # Between unrelated photos, up to 5 and 10 matches agree by chance. 15 is COLMAP's floor too.
 FEWEST_INLIERS = {"homography": 8, "fundamental": 15, "essential": 15}
@@ -18,7 +19,6 @@ FEWEST_INLIERS = {"homography": 8, "fundamental": 15, "essential": 15}
 LEAST_SHARE = {"homography": 0.1, "fundamental": 0.25, "essential": 0.25}
 # These thresholds are in the detector's pixels.
 DEFAULT_PIXELS = {"homography": 3.0, "fundamental": 1.5, "essential": 1.5}
-CONFIDENCE, MOST_ITERATIONS = 0.9999, 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def estimate(
 ) -> Geometry:
     """`pixel_size` is the most stored pixels that one of the detector's spans. The default threshold follows it."""
     with needing("opencv", "verifying matches"):
-        import cv2
+        import cv2  # noqa: F401
 
     if kind not in FEWEST_INLIERS:
         raise InputError(f"there is no geometry {kind!r}; choose from {', '.join(FEWEST_INLIERS)}")
@@ -103,33 +103,25 @@ def estimate(
         raise InputError(f"the inlier threshold is {threshold!r}; give a positive number of pixels")
 
     threshold = float(threshold)
-    nothing = Geometry(kind, None, np.zeros(len(points0), bool), threshold)
-    if len(points0) < FEWEST_INLIERS[kind]:
-        return nothing
-    find: Any = cv2.findHomography if kind == "homography" else cv2.findFundamentalMat
-    try:
-        if cameras is None:
-            matrix, mask = find(
-                points0, points1, cv2.USAC_MAGSAC, threshold, confidence=CONFIDENCE, maxIters=MOST_ITERATIONS
-            )
-        else:
-            matrix, mask = find_essential(points0, points1, cameras, threshold, CONFIDENCE, MOST_ITERATIONS)
-    except cv2.error:
-        # OpenCV asserts on some degenerate points, where on others it returns no model.
-        return nothing
-    if matrix is None or not np.isfinite(matrix).all():
-        return nothing
-    inliers = mask.ravel().astype(bool)
-    # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
-    distinct = min(len(np.unique(points[inliers], axis=0)) for points in (points0, points1))
-    if distinct < FEWEST_INLIERS[kind] or inliers.sum() < _inliers_needed(kind, len(inliers)):
-        return nothing
-    if confidence is not None and not is_convincing(
-        points0[inliers], points1[inliers], confidence[inliers], max(1.0, pixel_size), FEWEST_INLIERS[kind]
-    ):
-        return nothing
-    pose = (None, None) if cameras is None else relative_pose(matrix, points0[inliers], points1[inliers], cameras)
-    return Geometry(kind, matrix, inliers, threshold, *pose)
+
+    def is_verified(fit: Fit) -> bool:
+        first, second, fewest = points0[fit.inliers], points1[fit.inliers], FEWEST_INLIERS[kind]
+        if len(first) < _inliers_needed(kind, len(points0)):
+            return False
+        # SIFT gives one spot a keypoint for each of its orientations, and those are no further evidence.
+        if min(len(np.unique(points, axis=0)) for points in (first, second)) < fewest:
+            return False
+        return confidence is None or is_convincing(first, second, confidence[fit.inliers], max(1.0, pixel_size), fewest)
+
+    fitter = Fitter(kind, points0, points1, threshold, cameras)
+    # The first fit decides, since more tries would also find more chance agreement between unrelated photos.
+    if len(points0) < FEWEST_INLIERS[kind] or (fit := fitter.fit()) is None or not is_verified(fit):
+        return Geometry(kind, None, np.zeros(len(points0), bool), threshold)
+    fit = fitter.refined(fit, is_verified)
+    if cameras is None:
+        return Geometry(kind, fit.matrix, fit.inliers, threshold)
+    pose = relative_pose(fit.matrix, points0[fit.inliers], points1[fit.inliers], cameras)
+    return Geometry(kind, fit.matrix, fit.inliers, threshold, *pose)
 
 
 def _inliers_needed(kind: str, matches: int) -> int:

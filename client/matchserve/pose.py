@@ -1,4 +1,4 @@
-"""The essential matrix of two calibrated cameras, and their relative pose."""
+"""Two calibrated cameras, and their relative pose from an essential matrix."""
 
 from typing import Any
 
@@ -46,29 +46,16 @@ def cameras_from(intrinsics: ArrayLike, sizes: tuple[Size, Size] | None = None) 
     return cameras
 
 
-def find_essential(
-    points0: NDArray[Any], points1: NDArray[Any], cameras: Matrix, threshold: float, confidence: float, iterations: int
-) -> tuple[Any, Any]:
-    """The matrix and the mask of its inliers, as OpenCV's other estimators give them."""
-    import cv2
-
-    # MAGSAC++ has constants that suit pixels, so both images are given one camera of their mean focal length.
-    focal = cameras[:, (0, 1), (0, 1)].mean()
-    first, second = _rays(points0, cameras[0]) * focal, _rays(points1, cameras[1]) * focal
-    shared = np.diag([focal, focal, 1])
-    return cv2.findEssentialMat(first, second, shared, cv2.USAC_MAGSAC, confidence, threshold, iterations)
-
-
 def relative_pose(
     essential: Matrix, points0: NDArray[Any], points1: NDArray[Any], cameras: Matrix
 ) -> tuple[Matrix, Matrix]:
     """Of the four poses that the matrix allows, the one that puts most of these inliers in front of both cameras."""
     import cv2
 
-    rays = _rays(points0, cameras[0]), _rays(points1, cameras[1])
-    _, rotation, direction = cv2.recoverPose(essential, *rays, np.eye(3), distanceThresh=ANY_DEPTH)[:3]
+    both = rays(points0, cameras[0]), rays(points1, cameras[1])
+    _, rotation, direction = cv2.recoverPose(essential, *both, np.eye(3), distanceThresh=ANY_DEPTH)[:3]
     return np.asarray(rotation, np.float64), np.asarray(direction, np.float64).ravel()
 
 
-def _rays(points: NDArray[Any], camera: Matrix) -> Matrix:
+def rays(points: NDArray[Any], camera: Matrix) -> Matrix:
     return np.asarray((points - camera[:2, 2]) @ np.linalg.inv(camera[:2, :2]).T)
