@@ -265,7 +265,7 @@ class Matches:
 
     @property
     def is_weak(self) -> bool:
-        """Whether so few matches are coherent that a turn is worth trying."""
+        """Whether under 50 matches, or under a fifth of the lesser number of keypoints, are coherent."""
         from matchserve_runtime.coherence import is_weak
 
         return is_weak(self.num_coherent, min(len(self.keypoints0), len(self.keypoints1)))

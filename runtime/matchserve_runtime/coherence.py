@@ -16,6 +16,9 @@ NEIGHBOURS, AGREEING, TOLERANCE = 8, 3, 0.25
 SAMPLE = 256
 # A result is weak with fewer coherent matches than this count, or than this share of the lesser number of keypoints.
 WEAK_COUNT, WEAK_SHARE = 50, 0.2
+# A learned matcher can lay a third of a facade's keypoints on its neighbour upside down, but at a mean confidence under
+# 0.6. From this mean on, matches count in full.
+CONFIDENT = 0.8
 # One result clearly beats another with three times its coherent matches, or with 1.5 times and WIDE_MARGIN more. Small
 # counts are noisy, and those of a hard upright pair can double under a turn. It always needs WINNING_MARGIN more.
 WINNING_MARGIN, WIDE_MARGIN = 15, 60
@@ -53,6 +56,11 @@ def coherence(points0: Array, points1: Array, sample: int = SAMPLE) -> Coherence
 
 def is_weak(coherent: int, fewer_keypoints: int) -> bool:
     return coherent < max(WEAK_COUNT, WEAK_SHARE * fewer_keypoints)
+
+
+def trust(confidence: Array) -> float:
+    """The share of a learned matcher's matches that count towards leaving a photo unturned."""
+    return min(1.0, float(confidence.mean()) / CONFIDENT) ** 2 if len(confidence) else 0.0
 
 
 def clearly_beats(coherent: int, other: int, fewer_keypoints: int) -> bool:

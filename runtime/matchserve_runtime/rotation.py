@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from matchserve_runtime.coherence import SAMPLE, WINNING_MARGIN, Coherence, clearly_beats, coherence, is_weak
+from matchserve_runtime.coherence import SAMPLE, WINNING_MARGIN, Coherence, clearly_beats, coherence, is_weak, trust
 from matchserve_runtime.errors import BadInput
 from matchserve_runtime.features import Features
 from matchserve_runtime.imaging.photos import Photo
@@ -68,8 +68,9 @@ def _wins(turn: Coherence, upright: Coherence, fewer_keypoints: int) -> bool:
 
 def _is_good(matched: tuple[Matched, Matched], sample: int) -> bool:
     """A model that matches in spite of a turn does better still without it, so such matches do not count."""
-    found = _coherence(matched, sample)
-    return not is_weak(found.matches - found.turned, _fewer_keypoints(matched))
+    found, first = _coherence(matched, sample), matched[0]
+    trusted = (found.matches - found.turned) * trust(first.matching_scores[first.matches >= 0])
+    return not is_weak(round(trusted), _fewer_keypoints(matched))
 
 
 def _fewer_keypoints(matched: tuple[Matched, Matched]) -> int:

@@ -21,6 +21,7 @@ from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.photo_sets.model import split_settings
 from matchserve.photo_sets.progress import Progress
 from matchserve.results import Features, Matches
+from matchserve_runtime.coherence import trust
 
 FORMAT_VERSION = 1
 AUC_DEGREES = (5, 10, 20)
@@ -84,7 +85,7 @@ def evaluate(
             except BadImage as error:
                 return name, error.problem
         matches = client.match_features(sides[0], sides[1], model, **matching)
-        if rotation == "auto" and pair.turns == (0, 0) and matches.is_weak:
+        if rotation == "auto" and pair.turns == (0, 0) and (matches.is_weak or trust(matches.confidence) < 1):
             first, second = (folder.absolute() / name for name in pair.names)
             if turns := client.match(first, second, model, rotation="auto", **settings).turns:
                 pair, sides[1] = (

@@ -12,7 +12,7 @@ import numpy as np
 from matchserve.ordered import in_order
 from matchserve.photo_sets.extraction import LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
 from matchserve.photo_sets.inputs.photo_set import Orientation
-from matchserve.photo_sets.matching import IdPair, PairMatcher
+from matchserve.photo_sets.matching import IdPair, PairMatcher, StoredMatches
 from matchserve.photo_sets.output.store import ResultStore
 from matchserve.photo_sets.pairing.chooser import Partners
 from matchserve.photo_sets.pairing.groups import connected_groups
@@ -21,7 +21,8 @@ from matchserve.photo_sets.progress import Progress
 from matchserve.photo_sets.rotation.angles import SAME_DEGREES, TURNED_DEGREES, Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.headings import headings
 from matchserve.photo_sets.rotation.solving import choose_angles
-from matchserve.results import Floats, Indices
+from matchserve.results import Floats
+from matchserve_runtime.coherence import trust
 
 # No other turn is tried on a pair if its angle is sure, and this share of its keypoints agree as it stands.
 STRONG_SHARE = 0.15
@@ -198,20 +199,18 @@ class TurnFinder:
             view = self._store.outline(feature_id).view
             return view.from_image(self._store.keypoints(feature_id)), max(view.size)
 
-        def fit(job: tuple[Indices, tuple[Floats, int], tuple[Floats, int]]) -> tuple[Angle, bool]:
-            matches0, (points0, _), (points1, long_side) = job
+        def fit(job: tuple[StoredMatches, tuple[Floats, int], tuple[Floats, int]]) -> tuple[Angle, bool]:
+            (matches0, scores0, _), (points0, _), (points1, long_side) = job
             every = max(1, len(points0) // most)
             matched = np.flatnonzero(matches0[::every] >= 0) * every
             angle = fit_angle(points0[matched], points1[matches0[matched]], long_side)
-            has_share = angle.support * every >= STRONG_SHARE * min(len(points0), len(points1))
+            trusted = angle.support * every * trust(scores0[matches0 >= 0])
+            has_share = trusted >= STRONG_SHARE * min(len(points0), len(points1))
             return angle, angle.is_sure and has_share and abs(angle.degrees) <= SAME_DEGREES
 
         if not sides:
             return
         with contextlib.closing(self._matcher.match(sides.__iter__)) as results:
-            jobs = (
-                (one.matches0, points(first), points(second))
-                for one, (first, second) in zip(results, sides, strict=True)
-            )
+            jobs = ((one, points(first), points(second)) for one, (first, second) in zip(results, sides, strict=True))
             with contextlib.closing(in_order(fit, jobs, min(8, os.cpu_count() or 1))) as fitted:
                 yield from fitted
