@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -133,6 +134,15 @@ def test_the_clients_errors_have_codes_and_survive_pickling(addresses, photos, t
 def test_the_client_finds_the_only_model(addresses, photos):
     with Client(addresses[tritonclient.grpc]) as client:
         assert client.match(*photos).model == client.extract(photos[0]).model == "sift"
+
+
+def test_both_ways_of_starting_triton_keep_its_batchers_from_preempting(addresses, url):
+    if subprocess.run(["chrt", "--batch", "0", "true"], check=False).returncode:
+        pytest.skip("this kernel has no SCHED_BATCH")
+    servers = [process for process in psutil.Process().children(recursive=True) if process.name() == "tritonserver"]
+    for address in addresses[tritonclient.grpc], url:
+        (triton,) = (one for one in servers if f"--grpc-port={address.rpartition(':')[2]}" in one.cmdline())
+        assert {os.sched_getscheduler(thread.id) for thread in triton.threads()} == {os.SCHED_BATCH}
 
 
 def test_the_tritonserver_command_gives_way_to_a_real_installation(tmp_path):

@@ -23,12 +23,25 @@ POLL_SECONDS = 0.1
 PR_SET_CHILD_SUBREAPER = 36
 
 
+def forgo_preemption() -> None:
+    """Keeps the threads of this process, and of those that it starts, from taking a busy core when they are woken.
+
+    With a limit on a queue, Triton wakes a model's batcher just before the instance counts as free. If the batcher
+    takes the instance's core, it finds it busy, and sleeps for half a second or until the next request.
+    """
+    # An operator's own policy stands, and a sandbox may know no other.
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def supervise(scratch: Path, command: list[str]) -> int:
     # A service manager signals every process at once. The parent hears it too, and gives the order.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     # Python backend stubs that outlive Triton become our children, so that they can be waited for.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    forgo_preemption()
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
         while server.poll() is None and not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:

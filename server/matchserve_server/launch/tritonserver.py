@@ -14,6 +14,7 @@ from pathlib import Path
 from matchserve_plugins.library import PluginLibrary
 from matchserve_runtime.errors import BadInput, SetupFailure
 from matchserve_server.launch.search_paths import LIBRARIES, find_on_path, link_farm, package_folder, search_paths
+from matchserve_server.launch.supervisor import forgo_preemption
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 INSTALL_CPU = "run `pip install '.[cpu]'` in the matchserve checkout"
@@ -109,6 +110,7 @@ def main() -> None:
         os.execv(found.path, [str(found.path), *arguments])
     # Of an option that is given twice, Triton takes the last.
     command = [str(found.path), f"--backend-directory={found.backends}", *_defaults(arguments), *arguments]
+    forgo_preemption()
     os.execve(found.path, command, os.environ | found.environment)
 
 
