@@ -270,3 +270,19 @@ def test_a_walk_round_an_object_is_left_upright_but_for_the_photo_that_is_turned
     near = [(names[index], names[(index + step) % 36]) for index in range(36) for step in (1, 2, 3)]
     angles = {(a, b): Angle(5 + 90 * ((b == "7") - (a == "7")), 80) for a, b in near[::3]}
     assert choose_angles(names, [], angles, near) == dict.fromkeys(names, 0) | {"7": 270}
+
+
+def test_drift_along_a_walk_tilts_no_photo_towards_one_that_only_looks_alike():
+    names = list(map(str, range(19)))
+    likely = [(a, b) for a, b in product(names, names) if int(a) < int(b)]
+    near = [(a, b) for a, b in likely if int(b) - int(a) <= 2]
+    angles = {(a, b): Angle(3 * (int(b) - int(a)) + 90 * ((b == "7") - (a == "7")), 200) for a, b in near}
+    assert choose_angles(names, [], angles, likely) == dict.fromkeys(names, 0) | {"7": 270}
+
+
+def test_a_false_pair_between_two_scenes_tilts_neither():
+    scenes = [[f"{letter}{index}" for index in range(12)] for letter in "ab"]
+    names = [*scenes[0], *scenes[1]]
+    near = [(own[first], own[second]) for own in scenes for first in range(12) for second in range(first + 1, 12)]
+    angles = {(a, b): Angle(180 * ((b == "b5") - (a == "b5")), 200) for a, b in near} | {("a0", "b0"): Angle(-44, 40)}
+    assert choose_angles(names, [], angles, [*near, *product(*scenes)]) == dict.fromkeys(names, 0) | {"b5": 180}

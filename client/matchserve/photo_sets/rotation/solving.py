@@ -1,7 +1,7 @@
 """From the angles between some pairs to the angle at which the detector sees each photo."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,9 +43,8 @@ def choose_angles(
     groups = connected_groups(names, angles)
     group_of = {name: number for number, group in enumerate(groups) for name in group}
     edges = defaultdict[int, dict[NamePair, tuple[float, float]]](dict)
-    for first, second in likely:
-        if group_of[first] == group_of[second] and (second, first) not in angles:
-            edges[group_of[first]][first, second] = heading[second] - heading[first], INFERRED_WEIGHT
+    for pair, degrees in _inferred(likely, angles):
+        edges[group_of[pair[0]]][pair] = degrees, INFERRED_WEIGHT
     for pair, (degrees, support) in angles.items():
         edges[group_of[pair[0]]][pair] = degrees, min(1, support / FULL_SUPPORT)
     turned = [(group_of[pair[0]], angle) for pair, angle in angles.items() if angle.is_turned]
@@ -54,6 +53,22 @@ def choose_angles(
         group = _Group(groups[number], fixed, edges[number], DEGREES_IN_A_STEP if number in may_tilt else 90)
         chosen.update(zip(groups[number], group.solve([heading[name] for name in groups[number]]), strict=True))
     return chosen
+
+
+def _inferred(likely: Iterable[NamePair], angles: Mapping[NamePair, Angle]) -> Iterator[tuple[NamePair, float]]:
+    """The angles of pairs that were not measured, through partners that both photos have.
+
+    Along longer chains angles drift, as on a walk round a building. Full support is asked for, or one false pair
+    between two scenes would speak for many.
+    """
+    partners = defaultdict[str, dict[str, Angle]](dict)
+    for (first, second), angle in angles.items():
+        partners[first][second], partners[second][first] = angle, Angle(-angle.degrees, angle.support)
+    for first, second in likely:
+        ways = [(there, partners[via][second]) for via, there in partners[first].items() if second in partners[via]]
+        found = [Angle(there.degrees + on.degrees, min(there.support, on.support)) for there, on in ways]
+        if second not in partners[first] and sum(angle.support for angle in found) >= FULL_SUPPORT:
+            yield (first, second), max(found, key=lambda angle: angle.support).degrees
 
 
 def _worth(degrees: NDArray[Any]) -> NDArray[Any]:
