@@ -22,8 +22,9 @@ Partners = dict[str, list[str]]
 # `--exhaustive` ranks no pairs, so turns are tried on this many next in name, and then on this many similar photos.
 NEXT_IN_NAME, SIMILAR_FOR_TURNS = 2, 10
 MOST_GPS_BRIDGING_ROUNDS = 20
-# A mapper places a photo by points that two others have seen, so one with fewer good pairs may well be left out.
-FEW_GOOD_PAIRS = 3
+# A mapper places a photo by points that two others have seen. With fewer good pairs, a survey's photo lacks some of
+# those along its strip and on the strips beside it, and may well be left out.
+FEW_GOOD_PAIRS = 6
 
 
 class PairChooser:
