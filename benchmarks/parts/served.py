@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import re
 import statistics
 import time
@@ -10,10 +11,9 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 
 from cases import DRONE, FEATURE_ARRAYS, MAIN, Case
-from matchserve import Client, Features
+from matchserve import Client, Features, Matches
 from matchserve_runtime.store.repository import Role
 from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, free_port
 from matchserve_server.launch.server import running_server
@@ -89,9 +89,20 @@ def stage_totals(part: Part, port: int) -> Counter[tuple[str, str]]:
     return totals
 
 
-def report_stages(part: Part, case: Case, totals: Counter[tuple[str, str]]) -> None:
+def time_files(part: Part, client: Client, case: Case) -> int:
+    """Returns how many pairs it sent. The server's counts do not say, since it decodes a photo again for each turn."""
+    photos, sent = case.photos(part.folder), itertools.count()
+
+    def match() -> Matches:
+        next(sent)
+        return client.match(*photos, part.model, **case.settings)
+
+    part.time(Measure.FILES, match, ends, case=case)
+    return next(sent)
+
+
+def report_stages(part: Part, case: Case, totals: Counter[tuple[str, str]], pairs: int) -> None:
     photos = {name: count for (kind, name), count in totals.items() if kind == "decoder"}
-    pairs = max(sum(photos.values()) / 2, 1)
     stages = [f"{name} {1000 * seconds / pairs:.2f}" for (kind, name), seconds in totals.items() if kind == "stage"]
     decoders = [f"{count:.0f} photos by {name}" for name, count in photos.items()]
     part.report(Measure.STAGES, case=case, detail=", ".join(stages + decoders))
@@ -103,11 +114,10 @@ def time_calls(part: Part, url: str, metrics_port: int) -> None:
             with part.attempt(Measure.FIRST_SEEN):
                 time_first_seen(part, client)
         for case in part.cases:
-            photos, before = case.photos(part.folder), stage_totals(part, metrics_port)
-            part.time(Measure.FILES, partial(client.match, *photos, part.model, **case.settings), ends, case=case)
+            before, pairs = stage_totals(part, metrics_port), time_files(part, client, case)
             if case in (DRONE, MAIN):
-                report_stages(part, case, stage_totals(part, metrics_port) - before)
-                match = partial(remote.match, *photos, part.model, **case.settings)
+                report_stages(part, case, stage_totals(part, metrics_port) - before, pairs)
+                match = partial(remote.match, *case.photos(part.folder), part.model, **case.settings)
                 part.time(Measure.REMOTE_FILES, match, ends, case=case)
         for caller, measure in (client, Measure.FEATURES), (remote, Measure.REMOTE_FEATURES):
             part.time(measure, partial(caller.match_features, *authors_features(part), part.model), ends)
@@ -123,7 +133,7 @@ def run(part: Part) -> None:
         gc.freeze()
         part.wait_for_turn()
         time_calls(part, url, endpoints.metrics_port)
-        for case, calls in product([case for case in part.cases if case in (DRONE, MAIN)], part.concurrencies):
+        for case, calls in itertools.product([x for x in part.cases if x in (DRONE, MAIN)], part.concurrencies):
             with part.attempt(Measure.CLIENT_LOAD):
                 figures = load(url, part.model, case.photos(part.folder), case.settings, calls)
                 part.report(Measure.CLIENT_LOAD, case=case, detail=f"{calls} in flight", **figures)
