@@ -72,13 +72,25 @@ def convolve_narrow(image: Value, kernel: Array, bias: Array | None, run: int) -
     if run == 1:
         return convolve(image, kernel, bias)
     outputs, inputs, *_ = kernel.shape
-    wide = np.zeros((run, outputs, run, inputs, 3, 3))
-    for target, tap in np.ndindex(run, 3):
-        neighbour, source = divmod(target + tap - 1, run)
-        wide[target, :, source, :, :, neighbour + 1] = kernel[..., tap]
-    x = image.transpose(0, 2, 3, 1).reshape(0, 0, image.size(3) / run, run * inputs).transpose(0, 3, 1, 2)
-    x = convolve(x, wide.reshape(run * outputs, run * inputs, 3, 3), None if bias is None else np.tile(bias, run))
+    x = convolve_wide(widened(image, inputs, run), kernel, bias, run)
     return x.transpose(0, 2, 3, 1).reshape(0, 0, image.size(3), outputs).transpose(0, 3, 1, 2)
+
+
+def widened(image: Value, channels: int, run: int) -> Value:
+    """Each `run` pixels of a row as one wide pixel, which has the channels of each in turn."""
+    return image.transpose(0, 2, 3, 1).reshape(0, 0, image.size(3) / run, run * channels).transpose(0, 3, 1, 2)
+
+
+def convolve_wide(image: Value, kernel: Array, bias: Array | None, run: int, stride: int = 1) -> Value:
+    """As `convolve` with a 3x3 kernel, from wide pixels of `run` to wide pixels of `run / stride`."""
+    (outputs, inputs, *_), targets = kernel.shape, run // stride
+    wide = np.zeros((targets, outputs, run, inputs, 3, 3))
+    for target, tap in np.ndindex(targets, 3):
+        neighbour, source = divmod(target * stride + tap - 1, run)
+        wide[target, :, source, :, :, neighbour + 1] = kernel[..., tap]
+    parameters = [wide.reshape(targets * outputs, run * inputs, 3, 3)]
+    parameters += [] if bias is None else [np.tile(bias, targets)]
+    return image.op("Conv", *parameters, pads=[1] * 4, strides=[stride, 1])
 
 
 def averaged(image: Value, span: int) -> Value:

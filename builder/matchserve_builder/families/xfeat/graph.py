@@ -73,13 +73,24 @@ def _normalised(grey: Value, frame: Value, padded: bool) -> Value:
 def _feature_map(grey: Value, weights: Tensors, frame: Value, padded: bool) -> Value:
     bounds = frame if padded else None
     skip = convolve(images.averaged(grey, 4), weights["skip1.1.weight"], weights["skip1.1.bias"])
-    x = cleared(_layers(grey, weights, "block1", bounds, 1, halving=(1, 3)) + skip, bounds, 4)
+    first = _layers(grey, weights, "block1", bounds, 1, halving=(1, 3)) if padded else _wide_block1(grey, weights)
+    x = cleared(first + skip, bounds, 4)
     fine = x = _layers(_layers(x, weights, "block2", bounds, 4), weights, "block3", bounds, 4, halving=(0,))
     total = fine
     for name, stride in ("block4", 8), ("block5", 16):
         x = _layers(x, weights, name, bounds, stride, halving=(0,))
         total = total + images.resized(x, frame / (2 * stride), fine, frame / CELL, padded=padded).cast(x.dtype)
     return _layers(cleared(total, bounds, CELL), weights, "block_fusion", bounds, CELL)
+
+
+def _wide_block1(grey: Value, weights: Tensors) -> Value:
+    """In wide pixels of 16 channels, since a CPU fills up fewer to that many. Its two halvings leave plain pixels."""
+    x = images.widened(grey, 1, 4)
+    for index, (run, stride) in enumerate([(4, 1), (4, 2), (2, 1), (2, 2)]):
+        name = f"block1.{index}.layer"
+        kernel, bias = images.with_batch_norm(weights[f"{name}.0.weight"], weights, f"{name}.1")
+        x = images.convolve_wide(x, kernel, bias, run, stride).op("Relu")
+    return x
 
 
 def _layers(
