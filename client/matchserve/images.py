@@ -30,7 +30,7 @@ CHANNEL_COUNTS = (1, 3, 4)
 # This is the server's limit too. Triton would take in all of a larger image before refusing it.
 MAX_IMAGE_BYTES = 320_000_000
 # What Pillow raises for a damaged file, and torch for a tensor that has no plain values.
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, RuntimeError)
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error, TypeError, RuntimeError)
 
 
 @dataclass(frozen=True)

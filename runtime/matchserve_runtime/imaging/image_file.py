@@ -12,7 +12,7 @@ from matchserve_runtime.errors import BadInput
 from matchserve_runtime.imaging.depth import in_parts
 
 # What the libraries raise for a bad file.
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error, cv2.error)
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, IndexError, struct.error, cv2.error)
 
 # The EXIF orientations that mirror the stored x axis, mirror its y axis, and then swap the two.
 MIRRORS_X, MIRRORS_Y, SWAPS_AXES = (2, 3, 7, 8), (3, 4, 6, 7), (5, 6, 7, 8)

@@ -2,7 +2,9 @@
 
 import io
 import re
+import struct
 import sys
+from itertools import product
 
 import cv2
 import numpy as np
@@ -16,6 +18,7 @@ from PIL import ExifTags, Image, ImageOps
 from tritonclient.utils import InferenceServerException
 
 from matchserve import Features, InputError, images
+from matchserve.photo_sets.inputs.headers import read_header
 from matchserve.results import View
 from matchserve_builder.families import PRESETS
 from matchserve_runtime.errors import BadInput
@@ -290,6 +293,18 @@ def test_a_damaged_header_gives_an_image_or_a_message(kind, position, damage):
             assert load_view(content, (8, 8), "image").pixels.shape == (8, 8)
         except BadInput as error:
             assert re.fullmatch("image .+; .+", str(error))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_an_orientation_of_any_type_and_length_leaves_a_photo_readable(kind, tmp_path):
+    for tag_type, count, offset in product(range(20), [0, 1, 3, 2**24], [0, 2**18]):
+        exif = b"Exif\0\0MM\0*" + struct.pack(">IHHHIII", 8, 1, ORIENTATION, tag_type, count, offset, 0)
+        Image.new("L", (24, 16)).save(path := tmp_path / "photo", kind, exif=exif)
+        assert read_header(path).size == (24, 16)
+        with Image.open(path) as opened:
+            for content in path.read_bytes(), images.encode(opened, "image"):
+                assert load_view(content, (), "image").pixels.shape == (16, 24)
 
 
 def test_an_orientation_in_xmp_alone_is_applied(small):
