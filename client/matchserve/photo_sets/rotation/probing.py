@@ -1,7 +1,6 @@
 """Measures the angles between as few pairs as will connect the photos, on their previews."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, pairwise
@@ -9,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matchserve.ordered import in_order
-from matchserve.photo_sets.extraction import LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
+from matchserve.photo_sets.extraction import FULL_PREVIEW, LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
 from matchserve.photo_sets.inputs.photo_set import Orientation
-from matchserve.photo_sets.matching import IdPair, PairMatcher, StoredMatches
+from matchserve.photo_sets.matching import IdPair, PairMatcher
 from matchserve.photo_sets.output.store import ResultStore
 from matchserve.photo_sets.pairing.chooser import Partners
 from matchserve.photo_sets.pairing.groups import connected_groups
@@ -39,7 +37,7 @@ class Trial(NamedTuple):
     degrees: tuple[int, ...]
 
 
-SMALL, LARGE = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW))
+SMALL, LARGE, FULL = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW, FULL_PREVIEW))
 DIAGONAL = Trial(SMALL_PREVIEW, (45, 135, 225, 315))
 
 
@@ -57,7 +55,7 @@ class TurnFinder:
     ) -> None:
         self._extractor, self._matcher, self._store = extractor, matcher, store
         self._fixed, self._names = fixed, [*fixed, *unsettled]
-        self._tried: dict[Trial, set[frozenset[str]]] = {trial: set() for trial in (SMALL, LARGE, DIAGONAL)}
+        self._tried: dict[Trial, set[frozenset[str]]] = {trial: set() for trial in (SMALL, LARGE, FULL, DIAGONAL)}
         self._angles: dict[NamePair, Angle] = {}
         self._trials = progress.bar(count(), "Trying turns", None, "pair")
 
@@ -105,7 +103,13 @@ class TurnFinder:
             self._measure((pair for pair, rank in likely.items() if rank < PARTNERS_IF_TURNED), SMALL)
             for trial in (SMALL, DIAGONAL, LARGE) if can_tilt else (SMALL, LARGE):
                 self._join(likely, trial, surely=True)
+            self._measure(self._pairs_of_strays(), FULL)
         return likely
+
+    def _pairs_of_strays(self) -> list[NamePair]:
+        """Those that gave an angle to a photo that has no sure one. That photo is the second, and so is turned."""
+        strays = {group[0] for group in self._groups(surely=True) if len(group) == 1}.difference(self._fixed)
+        return [pair if pair[1] in strays else pair[::-1] for pair in self._angles if not strays.isdisjoint(pair)]
 
     def _is_turned(self) -> bool:
         return any(angle.is_turned for angle in self._angles.values())
@@ -164,7 +168,9 @@ class TurnFinder:
         for pair, angle, _ in self._fit(weak, trial.degrees[1:], trial.preview):
             found[pair].append(angle)
         for pair, angles in found.items():
-            if (best := clear_winner(angles)) and best.support > self._angles.get(pair, Angle(0, 0)).support:
+            before = self._angles.get(pair) or self._angles.get(pair[::-1], Angle(0, 0))
+            if (best := clear_winner(angles)) and best.support > before.support:
+                self._angles.pop(pair[::-1], None)
                 self._angles[pair] = best
 
     def _fit(
@@ -199,18 +205,14 @@ class TurnFinder:
             view = self._store.outline(feature_id).view
             return view.from_image(self._store.keypoints(feature_id)), max(view.size)
 
-        def fit(job: tuple[StoredMatches, tuple[Floats, int], tuple[Floats, int]]) -> tuple[Angle, bool]:
-            (matches0, scores0, _), (points0, _), (points1, long_side) = job
-            every = max(1, len(points0) // most)
-            matched = np.flatnonzero(matches0[::every] >= 0) * every
-            angle = fit_angle(points0[matched], points1[matches0[matched]], long_side)
-            trusted = angle.support * every * trust(scores0[matches0 >= 0])
-            has_share = trusted >= STRONG_SHARE * min(len(points0), len(points1))
-            return angle, angle.is_sure and has_share and abs(angle.degrees) <= SAME_DEGREES
-
         if not sides:
             return
         with contextlib.closing(self._matcher.match(sides.__iter__)) as results:
-            jobs = ((one, points(first), points(second)) for one, (first, second) in zip(results, sides, strict=True))
-            with contextlib.closing(in_order(fit, jobs, min(8, os.cpu_count() or 1))) as fitted:
-                yield from fitted
+            for (matches0, scores0, _), (first, second) in zip(results, sides, strict=True):
+                (points0, _), (points1, long_side) = points(first), points(second)
+                every = max(1, len(points0) // most)
+                matched = np.flatnonzero(matches0[::every] >= 0) * every
+                angle = fit_angle(points0[matched], points1[matches0[matched]], long_side)
+                trusted = angle.support * every * trust(scores0[matches0 >= 0])
+                has_share = trusted >= STRONG_SHARE * min(len(points0), len(points1))
+                yield angle, angle.is_sure and has_share and abs(angle.degrees) <= SAME_DEGREES
