@@ -11,34 +11,81 @@ constexpr int LENGTH = BUCKET + ROWS;
 // A column's sum lies between 1 / 8193 and twice 8193.
 constexpr float FIXED_ONE = 1ll << 44;
 
-// The grid is (BUCKET / 64, BUCKET / 64, pairs), of 128 threads. It multiplies the queries of the two images.
-extern "C" __global__ void similarities(const half* projected, float* scores, const int* counts) {
-    constexpr int STRIDE = WIDTH + SKEW;
+// A block of `similarities` has a square of the matrix, and loads its tokens in parts of this many channels.
+constexpr int TILE = 128, PART = 128;
+
+// The grid is (BUCKET / TILE, BUCKET / TILE, pairs). It multiplies the queries of the two images, and pools the largest
+// entry of each row and column, without its place.
+extern "C" __global__ __launch_bounds__(THREADS, 2) void similarities(const half* projected, float* scores,
+                                                                      const int* counts, uint64* row_best,
+                                                                      uint64* column_best) {
+    constexpr int STRIDE = PART + SKEW;
     wait_for_earlier_kernels();
-    int pair = blockIdx.z, top = blockIdx.y * 64, left = blockIdx.x * 64, lane = threadIdx.x % 32,
-        warp = threadIdx.x / 32;
-    if (top >= counts[2 * pair] || left >= counts[2 * pair + 1]) return;
+    int pair = blockIdx.z, top = blockIdx.y * TILE, left = blockIdx.x * TILE, lane = threadIdx.x % 32;
+    int height = counts[2 * pair], width = counts[2 * pair + 1];
+    if (top >= height || left >= width) return;
+    // Each warp has 32 rows and 64 columns.
+    int own_top = threadIdx.x / 64 * 32, own_left = threadIdx.x / 32 % 2 * 64;
     half* rows = (half*)dynamic_shared;
-    for (int row = warp; row < 128; row += 4) {
-        int token = 2 * pair * BUCKET + (row < 64 ? top + row : BUCKET + left + row - 64);
-        start_copy(rows + row * STRIDE + lane * 8, projected + token * PROJECTED + lane * 8, true);
-    }
-    finish_copies();
-    float sums[8][4] = {};
+    float sums[2][8][4] = {};
+    for (int part = 0; part < WIDTH; part += PART) {
+        __syncthreads();
+        for (int row = threadIdx.x / 16; row < 2 * TILE; row += THREADS / 16) {
+            int token = 2 * pair * BUCKET + (row < TILE ? top + row : BUCKET + left + row - TILE);
+            start_copy(rows + row * STRIDE + lane % 16 * 8, projected + token * PROJECTED + part + lane % 16 * 8, true);
+        }
+        finish_copies();
 #pragma unroll
-    for (int done = 0; done < WIDTH; done += 16) {
-        Words own = load_tiles(rows + warp * 16 * STRIDE + done + left_offset(lane, STRIDE));
+        for (int done = 0; done < PART; done += 16) {
+            const half* own = rows + own_top * STRIDE + done + left_offset(lane, STRIDE);
+            Words upper = load_tiles(own), lower = load_tiles(own + 16 * STRIDE);
 #pragma unroll
-        for (int n = 0; n < 8; n += 2)
-            multiply(sums[n], sums[n + 1], own,
-                     load_tiles(rows + (64 + n * 8) * STRIDE + done + right_offset(lane, STRIDE)));
+            for (int n = 0; n < 8; n += 2) {
+                Words others = load_tiles(rows + (TILE + own_left + n * 8) * STRIDE + done + right_offset(lane, STRIDE));
+                multiply(sums[0][n], sums[0][n + 1], upper, others);
+                multiply(sums[1][n], sums[1][n + 1], lower, others);
+            }
+        }
     }
-    scores += ((uint64)pair * BUCKET + top + warp * 16 + lane / 4) * BUCKET + left + lane % 4 * 2;
+
+    top += own_top + lane / 4, left += own_left + lane % 4 * 2;
+    scores += ((uint64)pair * BUCKET + top) * BUCKET + left;
+    float in_row[4] = {minus_infinity(), minus_infinity(), minus_infinity(), minus_infinity()};
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
-        *(float2*)(scores + n * 8) = {sums[n][0], sums[n][1]};
-        *(float2*)(scores + 8 * BUCKET + n * 8) = {sums[n][2], sums[n][3]};
+#pragma unroll
+        for (int row = 0; row < 4; ++row) {
+            const float* two = sums[row / 2][n] + row % 2 * 2;
+            *(float2*)(scores + row * 8 * BUCKET + n * 8) = {two[0], two[1]};
+        }
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+            int column = left + n * 8 + odd;
+            float in_column = minus_infinity();
+#pragma unroll
+            for (int row = 0; row < 4; ++row)
+                if (top + row * 8 < height && column < width) {
+                    float score = sums[row / 2][n][row % 2 * 2 + odd];
+                    in_row[row] = max(in_row[row], score), in_column = max(in_column, score);
+                }
+            sums[0][n][odd] = max_across<32, 4>(in_column);
+        }
     }
+    // Each lane sends two of the warp's columns, and one of its rows.
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+        float largest = 0;
+#pragma unroll
+        for (int n = 0; n < 8; ++n) largest = n == lane / 4 ? sums[0][n][odd] : largest;
+        atomicMax(column_best + pair * LENGTH + left + lane / 4 * 8 + odd, ranked(largest, 0));
+    }
+    float largest = 0;
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+        float whole = max_across<4>(in_row[row]);
+        largest = row == lane % 4 ? whole : largest;
+    }
+    if (top + lane % 4 * 8 < height) atomicMax(row_best + pair * LENGTH + top + lane % 4 * 8, ranked(largest, 0));
 }
 
 // A block's rows. The grids of the kernels that use it are (LENGTH / ROWS, pairs).
@@ -91,7 +138,7 @@ __device__ void add_fixed(uint64* total, float x) { atomicAdd(total, (uint64)(x 
 
 __device__ float log_fixed(uint64 total) { return __logf(total / FIXED_ONE); }
 
-// The best entry of each row and column of `gain * scores + log_rows + log_columns`. Null logarithms count as 0.
+// The best entry of each row and column of `gain * scores + log_rows + log_columns`.
 extern "C" __global__ __launch_bounds__(THREADS) void find_best(const float* scores, const int* counts, float gain,
                                                                 const float* log_rows, const float* log_columns,
                                                                 uint64* row_best, uint64* column_best) {
@@ -104,13 +151,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void find_best(const float* sco
     for (int at = 0; at < COLUMNS; ++at) {
         int column = band.column(at);
         if (column >= band.width) continue;
-        float log_column = log_columns ? log_columns[band.base + column] : 0;
+        float log_column = log_columns[band.base + column];
         uint64 in_column = 0;
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
             if (band.top + row >= band.height) continue;
-            float score =
-                gain * band.scores[row][at] + (log_rows ? log_rows[band.base + band.top + row] : 0) + log_column;
+            float score = gain * band.scores[row][at] + log_rows[band.base + band.top + row] + log_column;
             in_row[row] = max(in_row[row], ranked(score, column));
             in_column = max(in_column, ranked(score, band.top + row));
         }
@@ -135,7 +181,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void sinkhorn(const float* scor
                                                                const float* old_columns, const uint64* old_sums,
                                                                float* log_columns, uint64* column_sums) {
     Band band(counts);
-    // The kernel before this one has itself waited for the similarities.
+    // The first iteration does not start early, so the similarities are complete.
     band.load(scores, dustbin);
     wait_for_earlier_kernels();
     allow_later_kernels();

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from itertools import count
 
 from matchserve_plugins import kernels
-from matchserve_plugins.fused.operands import HALF, SINGLE, SKEW, WIDTH, Addresses, Array, Sizes, kernel
+from matchserve_plugins.fused.operands import HALF, SINGLE, SKEW, Addresses, Array, Sizes, kernel
 
 # A test holds these to the constants of assignment.cu.
-THREADS, TILE = 256, 64
+THREADS, TILE, PART = 256, 128, 128
 KEY_BYTES = 8
 
 
@@ -45,18 +45,18 @@ class Assignment:
     def enqueue(self, at: Addresses, pairs: int, bucket: int, stream: int) -> None:
         defined = {"BUCKET": bucket, "ROWS": _rows(bucket)}
 
-        def launch(name: str, blocks: int, *arguments: object) -> None:
-            kernel("assignment.cu", name, THREADS, 0, **defined).launch((blocks, pairs), stream, *arguments, early=True)
+        def launch(name: str, blocks: int, *arguments: object, early: bool = True) -> None:
+            one = kernel("assignment.cu", name, THREADS, 0, **defined)
+            one.launch((blocks, pairs), stream, *arguments, early=early)
 
         scores, counts, projected = at["similarities"], at["counts"], at["projected"]
         entries, bands, spans = pairs * (bucket + _rows(bucket)), bucket // _rows(bucket) + 1, bucket // THREADS
         log_rows, log_columns, old_columns = (at["logarithms"] + index * entries * SINGLE for index in range(3))
         cleared = count(at["pooled"], entries * KEY_BYTES)
 
-        product = kernel("assignment.cu", "similarities", 128, 2 * TILE * (WIDTH + SKEW) * HALF, **defined)
-        product.launch((bucket // TILE, bucket // TILE, pairs), stream, projected, scores, counts, early=True)
-        row_best, column_best = next(cleared), next(cleared)
-        launch("find_best", bands, scores, counts, 1.0, 0, 0, row_best, column_best)
+        product = kernel("assignment.cu", "similarities", THREADS, 2 * TILE * (PART + SKEW) * HALF, **defined)
+        row_best, column_best, tiles = next(cleared), next(cleared), (bucket // TILE, bucket // TILE, pairs)
+        product.launch(tiles, stream, projected, scores, counts, row_best, column_best, early=True)
         if self._dustbin is None:
             gain, sums = 2.0, next(cleared)
             launch("softmax_sums", bands, scores, counts, row_best, column_best, log_rows, sums)
@@ -66,7 +66,7 @@ class Assignment:
             for _ in range(self._iterations):
                 old_columns, old_sums, log_columns, sums = log_columns, sums, old_columns, next(cleared)
                 state = row_best, log_rows, old_columns, old_sums, log_columns, sums
-                launch("sinkhorn", bands, scores, counts, self._dustbin, *state)
+                launch("sinkhorn", bands, scores, counts, self._dustbin, *state, early=bool(old_sums))
             launch("finish_sinkhorn", spans, counts, log_columns, sums)
         best = next(cleared), next(cleared)
         launch("find_best", bands, scores, counts, gain, log_rows, log_columns, *best)

@@ -8,11 +8,11 @@ messages   float16 (images, bucket, 256)   the result, for the tokens that count
 from typing import NamedTuple
 
 from matchserve_plugins import kernels
-from matchserve_plugins.fused.operands import HALF, SKEW, WIDTH, Addresses, kernel
+from matchserve_plugins.fused.operands import GROUP_THREADS, HALF, SKEW, SWIZZLE_BYTES, WIDTH, Addresses, kernel
 
 # A test holds these to the constants of attention.cu and attention_hopper.cu.
 HEAD_WIDTH, QUERIES, CHUNK, THREADS = 64, 64, 128, 256
-GROUP_THREADS, SWIZZLE_BYTES = 128, 1024
+STAGES = 3
 HEADS = WIDTH // HEAD_WIDTH
 # Four groups share the keys that they load, which pays once their blocks occupy this share of the GPU.
 MOST_GROUPS, BUSY_SHARE = 4, 0.75
@@ -41,8 +41,8 @@ def portable_attention() -> Attention:
 
 
 def hopper_attention(groups: int) -> Attention:
-    # A block has two chunks of keys and values. Lone groups take smaller ones, so that three fit on a processor.
+    # Lone groups take smaller chunks, so that two fit on a processor.
     queries, chunk = groups * QUERIES, CHUNK if groups == 1 else 2 * CHUNK
-    shared_bytes = SWIZZLE_BYTES + (queries + 4 * chunk) * HEAD_WIDTH * HALF
+    shared_bytes = SWIZZLE_BYTES + STAGES * 2 * chunk * HEAD_WIDTH * HALF
     one = kernel("attention_hopper.cu", "attend", groups * GROUP_THREADS, shared_bytes, GROUPS=groups, CHUNK=chunk)
     return Attention(one, queries)

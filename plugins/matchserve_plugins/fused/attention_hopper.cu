@@ -1,67 +1,44 @@
-// The attention of attention.cu on Hopper, whose tensor cores reach their full rate only when a group of four warps
-// multiplies straight from shared memory.
+// The attention of attention.cu on Hopper.
 //
 // A block takes one head, and each of its GROUPS takes 64 queries. While one group's products run, the others take
 // their exponentials. A query meets the keys in the same steps whatever GROUPS and CHUNK are, so they change no bit.
 
-constexpr int HEAD = 64, KEYS = 64, QUERIES = 64 * GROUPS, THREADS = 128 * GROUPS;
-// A row of a head is 128 bytes, and the tensor cores expect the pieces of each eight rows to be shuffled alike.
-constexpr int SWIZZLE_BYTES = 1024;
+constexpr int HEAD = PANEL, KEYS = 64, QUERIES = 64 * GROUPS, THREADS = GROUP_THREADS * GROUPS;
+// A stage has a chunk of keys and then their values. With three, groups can drift apart instead of all stopping at once.
+constexpr int STAGE = 2 * CHUNK * HEAD, STAGES = 3;
 // A row's reference moves only when a logit exceeds it by this much, so most steps rescale nothing.
 constexpr float HEADROOM = 4;
 
-// A group's 64x64 product. Each warp has 16 of its rows, and a lane holds the same entries as in `multiply`.
 typedef float Product[8][4];
 
-#define FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
-#define OPERANDS(x) FOUR(x[0]), FOUR(x[1]), FOUR(x[2]), FOUR(x[3]), FOUR(x[4]), FOUR(x[5]), FOUR(x[6]), FOUR(x[7])
-#define MULTIPLY_INTO_OPERANDS                                                                                        \
-    "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13," \
-    "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-
-// The tensor cores' name for rows that `start_rows` laid out: 128-byte swizzling, both strides, and the address.
-__device__ uint64 described(const half* rows) {
-    constexpr uint64 STRIDE = SWIZZLE_BYTES / 16;
-    return 1ull << 62 | STRIDE << 32 | STRIDE << 16 | ((unsigned)__cvta_generic_to_shared(rows) & 0x3ffff) / 16;
-}
-
-// A description moves on by one for each eight halves.
-template <int STEP>
-__device__ void start_logits(Product& logits, uint64 queries, uint64 keys) {
-    asm volatile(MULTIPLY_INTO_OPERANDS "%32, %33, %34, 1, 1, 0, 0;"
-                 : OPERANDS(logits)
-                 : "l"(queries + 2 * STEP), "l"(keys + 2 * STEP), "n"(int(STEP > 0)));
-}
-
-__device__ void start_adding(Product& sums, const Words& weights, uint64 values) {
-    asm volatile(MULTIPLY_INTO_OPERANDS "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
-                 : OPERANDS(sums)
-                 : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]), "l"(values));
-}
-
-// These two name the registers, so that the compiler moves no other use of them in between.
-__device__ void begin_product(Product& sums) {
-    asm volatile("wgmma.fence.sync.aligned;" : OPERANDS(sums)::"memory");
-}
-
-__device__ void finish_product(Product& sums) {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : OPERANDS(sums)::"memory");
+// The right operand has a row for each of its columns, unless it is TRANSPOSED.
+template <bool TRANSPOSED>
+__device__ void start_product(Product& sums, const Words& left, uint64 right, bool adds) {
+    asm volatile("{.reg .pred adds; setp.ne.b32 adds, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
+                 "{" FIRST_THIRTY_TWO "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38;}"
+                 : THIRTY_TWO(sums)
+                 : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right), "r"(int(adds)),
+                   "n"(int(TRANSPOSED)));
 }
 
 // Rows from `count` on become zeros.
-template <int ROWS>
-__device__ void start_rows(half* target, const half* source, int first, int count) {
-    int row = threadIdx.x / 8, piece = threadIdx.x % 8;
-    target += row * HEAD + (piece ^ row % 8) * 8;
-    source += (first + row) * PROJECTED + piece * 8;
+__device__ void start_chunk(half* stage, const half* keys, int first, int count) {
+    if (first >= count) return;
+    int row = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+    stage += in_panel(row, column);
+    keys += (first + row) * PROJECTED + column;
 #pragma unroll
-    for (int done = 0; done < ROWS; done += THREADS / 8)
-        start_copy(target + done * HEAD, source + done * PROJECTED, first + row + done < count);
+    for (int part = 0; part < 2; ++part)
+#pragma unroll
+        for (int done = 0; done < CHUNK; done += THREADS / 8)
+            start_copy(stage + (part * CHUNK + done) * HEAD, keys + done * PROJECTED + part * WIDTH,
+                       first + row + done < count);
 }
 
 struct Gathered {
     float reference[2], total[2];
     Product logits, values;
+    Words queries[HEAD / 16], weights[KEYS / 16];
 
     // Each row decides for itself. The vote only skips products with 1, so no row depends on its neighbours.
     __device__ void raise_references() {
@@ -82,20 +59,13 @@ struct Gathered {
         }
     }
 
-    // The values lie a chunk after their keys.
-    __device__ void gather(uint64 queries, const half* rows, int real) {
-        uint64 keys = described(rows);
-        begin_product(logits);
-        start_logits<0>(logits, queries, keys), start_logits<1>(logits, queries, keys);
-        start_logits<2>(logits, queries, keys), start_logits<3>(logits, queries, keys);
-        finish_product(logits);
+    // From the logits, of which the first `real` count.
+    __device__ void weigh(int real) {
         if (real < KEYS)
 #pragma unroll
             for (int at = 0; at < 32; ++at)
                 if (at / 4 * 8 + at % 2 >= real - int(threadIdx.x % 4 * 2)) logits[at / 4][at % 4] = minus_infinity();
         raise_references();
-
-        Words weights[KEYS / 16];
 #pragma unroll
         for (int n = 0; n < 8; ++n)
 #pragma unroll
@@ -105,48 +75,75 @@ struct Gathered {
                 total[row] += even + odd;
                 weights[n / 2].at[n % 2 * 2 + row] = pack(even, odd);
             }
-        begin_product(values);
+    }
+
+    __device__ void start_logits(const half* keys) {
+        uint64 rows = described(keys);
+#pragma unroll
+        for (int step = 0; step < HEAD / 16; ++step)
+            start_product<false>(logits, queries[step], rows + 2 * step, step > 0);
+    }
+
+    __device__ void start_adding(const half* keys) {
+        uint64 rows = described(keys + CHUNK * HEAD);
 #pragma unroll
         for (int step = 0; step < KEYS / 16; ++step)
-            start_adding(values, weights[step], keys + (CHUNK + 16 * step) * HEAD / 8);
-        finish_product(values);
+            start_product<true>(values, weights[step], rows + 2 * step * HEAD, true);
+    }
+
+    // One wait serves for both products.
+    __device__ void move_on(const half* weighed, const half* next) {
+        run_products([&] { start_logits(next), start_adding(weighed); }, logits, values);
     }
 };
 
 // The grid is (bucket / QUERIES, heads, images). With `across`, the keys are those of the other image of the pair.
 extern "C" __global__ __launch_bounds__(THREADS, 1) void attend(const half* projected, half* messages,
                                                                 const int* counts, int bucket, int across) {
+    // Each thread has loaded its share of the next chunk, and is done with the one before this.
+    __shared__ Gate halfway;
+    if (threadIdx.x == 0) halfway.expect(THREADS);
     wait_for_earlier_kernels();
     int image = blockIdx.z, other = image ^ across, count = counts[other], top = blockIdx.x * QUERIES;
     if (top >= counts[image]) return;
-    half* queries = (half*)dynamic_shared + -(unsigned)__cvta_generic_to_shared(dynamic_shared) % SWIZZLE_BYTES / 2;
-    auto stage = [&](int first) { return queries + (QUERIES + first / CHUNK % 2 * 2 * CHUNK) * HEAD; };
-    auto start_chunk = [&](int first) {
-        const half* keys = projected + other * bucket * PROJECTED + WIDTH + blockIdx.y * HEAD;
-        start_rows<CHUNK>(stage(first), keys, first, count);
-        start_rows<CHUNK>(stage(first) + CHUNK * HEAD, keys + WIDTH, first, count);
-    };
-    start_rows<QUERIES>(queries, projected + image * bucket * PROJECTED + blockIdx.y * HEAD, top, counts[image]);
-    start_chunk(0);
+    projected += blockIdx.y * HEAD;
+    const half* keys = projected + other * bucket * PROJECTED + WIDTH;
+    half *now = first_panel(), *next = now + STAGE, *spare = next + STAGE;
+    start_chunk(now, keys, 0, count);
 
-    // The shuffle shows the compiler that a warp's lanes agree, which keeps the description in a uniform register.
-    uint64 own_queries = described(queries + __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0) * 64 * HEAD);
+    int lane = threadIdx.x % 32, query = top + threadIdx.x / 32 * 16 + lane / 4, token = image * bucket + query;
     Gathered own = {{minus_infinity(), minus_infinity()}};
-    for (int first = 0; first < count; first += CHUNK) {
-        // The tensor cores read by another path than the copies wrote.
-        asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-        __syncthreads();
-        if (first + CHUNK < count) start_chunk(first + CHUNK);
-        if (first + CHUNK <= count)
 #pragma unroll
-            for (int done = 0; done < CHUNK; done += KEYS) own.gather(own_queries, stage(first) + done * HEAD, KEYS);
-        else
-#pragma unroll 1
-            for (int done = 0; first + done < count; done += KEYS)
-                own.gather(own_queries, stage(first) + done * HEAD, count - first - done);
+    for (int at = 0; at < HEAD / 4; ++at) {
+        const half* two = projected + (token + at % 2 * 8) * PROJECTED + at / 2 * 8 + lane % 4 * 2;
+        own.queries[at / 4].at[at % 4] = query + at % 2 * 8 < counts[image] ? *(const unsigned*)two : 0;
     }
+    publish_panels();
+    __syncthreads();
+    start_chunk(next, keys, CHUNK, count);
+    run_products([&] { own.start_logits(now); }, own.logits);
 
-    int lane = threadIdx.x % 32, token = image * bucket + top + threadIdx.x / 32 * 16 + lane / 4;
+    int first = 0;
+    for (; first + CHUNK < count; first += CHUNK) {
+#pragma unroll
+        for (int done = 0; done < CHUNK; done += KEYS) {
+            if (done == CHUNK / 2) publish_panels(), halfway.arrive();
+            own.weigh(KEYS);
+            bool is_last = done + KEYS == CHUNK;
+            if (is_last) halfway.wait(first / CHUNK), start_chunk(spare, keys, first + 2 * CHUNK, count);
+            own.move_on(now + done * HEAD, is_last ? next : now + (done + KEYS) * HEAD);
+        }
+        half* used = now;
+        now = next, next = spare, spare = used;
+    }
+#pragma unroll 1
+    for (; first + KEYS < count; first += KEYS, now += KEYS * HEAD) {
+        own.weigh(KEYS);
+        own.move_on(now, now + KEYS * HEAD);
+    }
+    own.weigh(count - first);
+    run_products([&] { own.start_adding(now); }, own.values);
+
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
         float scale = 1 / sum_across<4>(own.total[row]);

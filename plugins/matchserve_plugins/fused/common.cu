@@ -19,10 +19,11 @@ __device__ float sum_across(float x) {
     return x;
 }
 
-template <int LANES, typename Number>
+// The same, over every APART-th lane of the run.
+template <int LANES, int APART = 1, typename Number>
 __device__ Number max_across(Number x) {
 #pragma unroll
-    for (int step = 1; step < LANES; step *= 2) x = max(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+    for (int step = APART; step < LANES; step *= 2) x = max(x, __shfl_xor_sync(WHOLE_WARP, x, step));
     return x;
 }
 

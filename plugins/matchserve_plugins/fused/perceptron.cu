@@ -2,12 +2,10 @@
 //
 // A block keeps 16 * ROW_TILES tokens in shared memory throughout. Each of its warps owns some columns of every
 // product, and streams those weights straight into registers, in the order that `operands.fragments` laid them out.
-// That order leaves a lane with eight neighbouring columns of every 32. NORMALISED picks LayerNorm and GELU in place of
-// ReLU.
+// That order leaves a lane with eight neighbouring columns of every 32.
 
-constexpr int HIDDEN = 2 * WIDTH, STRIDE = HIDDEN + SKEW;
+constexpr int STRIDE = HIDDEN + SKEW;
 constexpr int ROWS = 16 * ROW_TILES, WARPS = 8, THREADS = 32 * WARPS;
-constexpr float LAYER_NORM_EPSILON = 1e-5f;
 // Loads in flight for each lane. They run on from one product into the next.
 constexpr int AHEAD = 16;
 // The loads of one warp, for the projections and for the perceptron.
@@ -29,11 +27,6 @@ struct WeightStream {
         next += 32;
     }
 };
-
-__device__ void load_eight(float (&x)[8], const float* source) {
-    float4 low = *(const float4*)source, high = *(const float4*)(source + 4);
-    x[0] = low.x, x[1] = low.y, x[2] = low.z, x[3] = low.w, x[4] = high.x, x[5] = high.y, x[6] = high.z, x[7] = high.w;
-}
 
 // A warp's 32 * RUNS columns of a product.
 template <int RUNS>
@@ -102,12 +95,7 @@ __device__ void project(const half* rows, WeightStream& weights, const float* bi
             if (turns && part < 2) {
                 float turn[8];
                 load_eight(turn, turns + row * 64 + column % 64);
-#pragma unroll
-                for (int at = 0; at < 8; at += 2) {
-                    float even = x[at], odd = x[at + 1];
-                    x[at] = even * turn[at] - odd * turn[at + 1];
-                    x[at + 1] = odd * turn[at] + even * turn[at + 1];
-                }
+                rotate(x, turn);
             }
             *(Words*)(projected + row * PROJECTED + part * WIDTH + column) = pack(x);
         });
@@ -117,10 +105,7 @@ __device__ void project(const half* rows, WeightStream& weights, const float* bi
 // Ends with a barrier, after which the rows of the first product may be overwritten.
 __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
     if (!NORMALISED) {
-        hidden.each([](int, int, float (&x)[8]) {
-#pragma unroll
-            for (int at = 0; at < 8; ++at) x[at] = relu(x[at]);
-        });
+        hidden.each([](int, int, float (&x)[8]) { activate_eight(x, {}, nullptr); });
         __syncthreads();
         return;
     }
@@ -137,20 +122,10 @@ __device__ void activate(Columns<2>& hidden, const float* gain_and_shift) {
         float sum = 0, squares = 0;
         for (int run = 0; run < HIDDEN / 32; ++run)
             sum += parts[threadIdx.x][run].x, squares += parts[threadIdx.x][run].y;
-        float mean = sum / HIDDEN;
-        moments[threadIdx.x] = {mean, rsqrtf(relu(squares / HIDDEN - mean * mean) + LAYER_NORM_EPSILON)};
+        moments[threadIdx.x] = mean_and_scale(sum, squares);
     }
     __syncthreads();
-    hidden.each([&](int row, int column, float (&x)[8]) {
-        float gain[8], shift[8];
-        load_eight(gain, gain_and_shift + column);
-        load_eight(shift, gain_and_shift + HIDDEN + column);
-#pragma unroll
-        for (int at = 0; at < 8; ++at) {
-            float y = (x[at] - moments[row].x) * moments[row].y * gain[at] + shift[at];
-            x[at] = 0.5f * y * (1 + erff(y * 0.70710678f));
-        }
-    });
+    hidden.each([&](int row, int column, float (&x)[8]) { activate_eight(x, moments[row], gain_and_shift + column); });
 }
 
 // Both grids are (bucket / ROWS, images).
