@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from matchserve.pose import Matrix, rays
 
 CONFIDENCE, MOST_ITERATIONS = 0.9999, 10_000
-# Each refit sees the matches within this many thresholds of the best matrix so far. Most of those fit, so it is quick.
-REFITS, NEAR_THRESHOLDS = 4, 3
+# Each refit sees the matches within so many thresholds of the best matrix so far. The near ones polish it, but only
+# all of them can lead away from a second-best one.
+REFIT_REACHES = (np.inf,) * 6 + (3,) * 2
 
 
 class Fit(NamedTuple):
@@ -64,8 +65,8 @@ class Fitter:
         """MAGSAC++ stops at its first good matrix, so the matches' order alone can cost a tenth of the inliers."""
         # OpenCV draws the same rows at every call, so only another order gives it other samples.
         random = np.random.default_rng(0)
-        for _ in range(REFITS):
-            other = self.fit(random.permutation(np.flatnonzero(best.errors < NEAR_THRESHOLDS)))
+        for reach in REFIT_REACHES:
+            other = self.fit(random.permutation(np.flatnonzero(best.errors < reach)))
             if other is not None and other.cost < best.cost and is_allowed(other):
                 best = other
         return best

@@ -10,25 +10,37 @@ import matchserve
 from matchserve.consensus import CONFIDENCE, MOST_ITERATIONS, Fitter
 from matchserve.geometry import estimate
 
-MODEL = "lightglue-aliked"
 CAMERA = np.diag([900.0, 900, 1])
+
+
+def on_the_drone_pair(builds, data, model):
+    with matchserve.load(model, repository=builds.of(model).repository) as matcher:
+        return matcher.match(*(data / f"camera/drone-{name}.jpg" for name in "ab"), rotation="none")
+
+
+def counts_in_40_orders(matches):
+    random = np.random.default_rng(0)
+    orders = (random.permutation(len(matches)) for _ in range(40))
+    pairs = ((matches.points0[order], matches.points1[order]) for order in orders)
+    return [estimate("fundamental", *pair, None, matches.pixel_size).num_inliers for pair in pairs]
 
 
 def test_the_order_of_a_real_pairs_matches_hardly_matters(builds, data, monkeypatch):
     """Its trees give many matches that are a few pixels off."""
-    with matchserve.load(MODEL, repository=builds.of(MODEL).repository) as matcher:
-        matches = matcher.match(*(data / f"camera/drone-{name}.jpg" for name in "ab"), rotation="none")
-
-    def counts():
-        random = np.random.default_rng(0)
-        orders = (random.permutation(len(matches)) for _ in range(40))
-        pairs = ((matches.points0[order], matches.points1[order]) for order in orders)
-        return [estimate("fundamental", *pair, None, matches.pixel_size).num_inliers for pair in pairs]
-
-    refined = counts()
+    matches = on_the_drone_pair(builds, data, "lightglue-aliked")
+    refined = counts_in_40_orders(matches)
     assert min(refined) >= 0.98 * max(refined) > 300
-    monkeypatch.setattr("matchserve.consensus.REFITS", 0)
-    assert min(counts()) < 0.95 * max(refined)
+    monkeypatch.setattr("matchserve.consensus.REFIT_REACHES", ())
+    assert min(counts_in_40_orders(matches)) < 0.95 * max(refined)
+
+
+def test_refits_seldom_stay_at_a_second_best_matrix(builds, data, monkeypatch):
+    """DISK's few matches there fit two matrices, one of which has 5% fewer inliers."""
+    matches = on_the_drone_pair(builds, data, "lightglue-disk")
+    refined = np.array(counts_in_40_orders(matches))
+    monkeypatch.setattr("matchserve.consensus.REFIT_REACHES", (3,) * 8)
+    only_near, enough = np.array(counts_in_40_orders(matches)), 0.97 * np.median(refined)
+    assert np.mean(refined < enough) <= 0.05 < np.mean(only_near < enough)
 
 
 def noisy_views(seed, is_flat):
