@@ -41,7 +41,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void similarities(const half
             Words upper = load_tiles(own), lower = load_tiles(own + 16 * STRIDE);
 #pragma unroll
             for (int n = 0; n < 8; n += 2) {
-                Words others = load_tiles(rows + (TILE + own_left + n * 8) * STRIDE + done + right_offset(lane, STRIDE));
+                Words others =
+                    load_tiles(rows + (TILE + own_left + n * 8) * STRIDE + done + right_offset(lane, STRIDE));
                 multiply(sums[0][n], sums[0][n + 1], upper, others);
                 multiply(sums[1][n], sums[1][n + 1], lower, others);
             }

@@ -4,7 +4,7 @@
 // their exponentials. A query meets the keys in the same steps whatever GROUPS and CHUNK are, so they change no bit.
 
 constexpr int HEAD = PANEL, KEYS = 64, QUERIES = 64 * GROUPS, THREADS = GROUP_THREADS * GROUPS;
-// A stage has a chunk of keys and then their values. With three, groups can drift apart instead of all stopping at once.
+// A stage has a chunk of keys and then their values. With three, groups can drift apart, and need not stop together.
 constexpr int STAGE = 2 * CHUNK * HEAD, STAGES = 3;
 // A row's reference moves only when a logit exceeds it by this much, so most steps rescale nothing.
 constexpr float HEADROOM = 4;
