@@ -54,7 +54,7 @@ class TritonPythonModel:
         return [triton.InferenceResponse([triton.Tensor("echo", answers)])]
 """
 # How many requests each copy of that model answers before it fails. Six fill the three windows.
-ANSWERS = {"sound": 1000, "fails_at_once": 0, "fails_at_the_end": 6}
+ANSWERS = {"sound": 1000, "fails_at_once": 0, "fails_at_the_end": 6, "hangs": 1000}
 
 
 def run_here(*arguments):
@@ -81,8 +81,10 @@ def slow_runs(analyzer, tmp_path_factory):
     found = perf_analyzer.find_perf_analyzer(analyzer)
 
     def measure(url, name):
-        workload = workloads.Workload("images", name, {"answers": np.int32([ANSWERS[name]])}, {}, None, SLOW_SECONDS)
-        return Trial(found, url, workload, workload.write_input_file(folder), False, 1, 3).measure(60)
+        # A model that was expected to be quick has windows of hundreds of requests, which this one cannot fill in time.
+        expected, timeout = (0.001, 5) if name == "hangs" else (SLOW_SECONDS, 60)
+        workload = workloads.Workload("images", name, {"answers": np.int32([ANSWERS[name]])}, {}, None, expected)
+        return Trial(found, url, workload, workload.write_input_file(folder), False, 1, 3).measure(timeout)
 
     with running_server(folder) as server, ThreadPoolExecutor(len(ANSWERS)) as pool:
         yield {name: pool.submit(measure, server.url, name) for name in ANSWERS}
@@ -225,11 +227,9 @@ def test_a_failed_request_is_an_error(slow_runs, model):
         slow_runs[model].result()
 
 
-def test_a_run_that_hangs_is_stopped(analyzer, url, client, pair, tmp_path):
-    workload = workloads.of_images(client, "sift", pair, {})
-    found = perf_analyzer.find_perf_analyzer(analyzer)
-    with pytest.raises(Failure, match="allow a longer --timeout"):
-        Trial(found, url, workload, workload.write_input_file(tmp_path), False, 1, 0.1, 1).measure(0.01)
+def test_a_run_that_hangs_is_stopped(slow_runs):
+    with pytest.raises(Failure, match=r"within 23 s \(0 of 3 windows.*allow a longer --timeout"):
+        slow_runs["hangs"].result()
 
 
 @pytest.mark.parametrize("name", ["theirs", "matches0"])
