@@ -28,9 +28,8 @@ DEFAULT_MODEL = "SIMPLE_RADIAL"
 # Without a focal length, COLMAP starts from this many times the long side.
 FOCAL_FACTOR = 1.2
 
-VERIFICATION = pycolmap.TwoViewGeometryOptions()
-# With a seed, a resumed run writes the same database as an unbroken one.
-VERIFICATION.ransac.random_seed = 0
+# COLMAP accepts a match within this many pixels of the pair's geometry.
+COLMAP_PIXELS: float = pycolmap.TwoViewGeometryOptions().ransac.max_error
 
 
 def known_camera(model: str, size: tuple[int, int], params: Sequence[float]) -> Camera:
@@ -58,9 +57,15 @@ def for_pycolmap(camera_id: int, camera: Camera) -> pycolmap.Camera:
 
 
 def two_view_geometry(
-    cameras: Sequence[pycolmap.Camera], keypoints: Sequence[NDArray[Any]], matches: NDArray[Any]
+    cameras: Sequence[pycolmap.Camera],
+    keypoints: Sequence[NDArray[Any]],
+    matches: NDArray[Any],
+    pixels: float = COLMAP_PIXELS,
 ) -> pycolmap.TwoViewGeometry:
     """As COLMAP's own matcher verifies a pair. The keypoints are in COLMAP's coordinates."""
+    options = pycolmap.TwoViewGeometryOptions()
+    # With a seed, a resumed run writes the same database as an unbroken one.
+    options.ransac.random_seed, options.ransac.max_error = 0, pixels
     return pycolmap.estimate_two_view_geometry(
-        cameras[0], keypoints[0], cameras[1], keypoints[1], matches.astype(np.uint32), VERIFICATION
+        cameras[0], keypoints[0], cameras[1], keypoints[1], matches.astype(np.uint32), options
     )

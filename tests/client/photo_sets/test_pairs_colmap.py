@@ -13,7 +13,7 @@ import pycolmap
 import pytest
 from PIL import ExifTags, Image
 
-from matchserve.photo_sets.report.verification import close_fits
+from matchserve.photo_sets.formats.colmap_verification import close_fits
 from support import scene
 from support.running import installed_apart
 from support.sets import copy_photos, rows_of, run_pairs

@@ -17,31 +17,23 @@ from matchserve.interop.colmap_database import (
     UnusableDatabase,
     open_database,
 )
-from matchserve.interop.colmap_geometry import for_pycolmap, pycolmap, two_view_geometry
-from matchserve.photo_sets.formats import Format, MatchedPair, Photos, Side, is_in_folder, show_overlap
+from matchserve.interop.colmap_geometry import for_pycolmap, pycolmap
+from matchserve.photo_sets.formats import Format, MatchedPair, Photos, Side, is_in_folder
 from matchserve.photo_sets.formats.colmap_cameras import CameraRules, NewPhoto
+from matchserve.photo_sets.formats.colmap_verification import verified
 from matchserve.photo_sets.formats.snapping import counterparts
 from matchserve.photo_sets.inputs.imported import is_colmap_database
 from matchserve.photo_sets.output.folder import OutputFolder
 from matchserve.photo_sets.output.store import keypoints_digest
 from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.report import verification
 from matchserve.photo_sets.request import PairsRequest
-from matchserve.results import Floats, Indices
+from matchserve.results import Indices
 
 DATABASE = "database.db"
 # With fewer of its keypoints at the places of those in the database, a photo shows something else.
 # Another ranking of the same detector keeps a third or more, and the next photo of a set has under 2% by chance.
 LEAST_SHARE_IN_PLACE = 0.25
-# COLMAP spends ten times as long on matches that are all wrong as on good ones, and then accepts some by chance.
-# So it is spared the pairs where a quick search, as long as its own, finds no more agreement than chance gives.
-SCREENING_ITERATIONS, SCREENING_PIXELS, CHANCE_INLIERS = 10_000, 4.0, 12
-# A fundamental matrix describes these models well enough for that.
-NEARLY_PINHOLE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
-# COLMAP accepts 4 pixels, where most matches lie within a fraction of one, and the loose ones bend the poses. They are
-# dropped from calibrated and uncalibrated pairs, but never within this share of the tolerance: half a detector's pixel.
-EPIPOLAR_CONFIGS, LEAST_SHARE_OF_TOLERANCE = (2, 3), 0.25
 NO_MATCHES = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
 
@@ -136,7 +128,7 @@ class Colmap(Format):
         is_kept = (matches >= 0).all(axis=1)
         matches, cameras = matches[is_kept], [self._cameras[image.camera_id] for image in images]
 
-        geometry = _geometry(first, second, cameras, keypoints, matches, pair.matching_scores0[matched][is_kept])
+        geometry = verified(first, second, cameras, keypoints, matches, pair.matching_scores0[matched][is_kept])
         inliers = 0 if int(geometry.config) in USELESS_CONFIGS else len(geometry.inlier_matches)
         return replace(pair, inliers=inliers, geometry=((images[0].image_id, images[1].image_id), matches, geometry))
 
@@ -163,37 +155,3 @@ class Colmap(Format):
                 database.add_keypoints(images[name].image_id, photos.keypoints(name) + HALF_PIXEL)
                 if self._is_colmaps:
                     database.add_descriptors(images[name].image_id, photos.features(name).descriptors)
-
-
-def _geometry(
-    first: Side,
-    second: Side,
-    cameras: Sequence[pycolmap.Camera],
-    keypoints: Sequence[NDArray[Any]],
-    matches: NDArray[Any],
-    confidence: Floats,
-) -> pycolmap.TwoViewGeometry:
-    """COLMAP's verification, less the pairs that it would accept by chance and the inliers that are loose."""
-
-    def points_of(some: NDArray[Any]) -> tuple[Floats, Floats]:
-        return keypoints[0][some[:, 0]], keypoints[1][some[:, 1]]
-
-    tolerance = max(first.tolerance, second.tolerance)
-    are_pinholes = all(camera.model.name in NEARLY_PINHOLE for camera in cameras)
-    if verification.IS_POSSIBLE and are_pinholes:
-        # Chance gives dozens among the hundreds of matches of nearest neighbours, so those get the full test.
-        is_many = len(matches) >= verification.MOST_TESTED // 2
-        pixels = max(tolerance, 0 if is_many else SCREENING_PIXELS)
-        fit = verification.quick_fit(*points_of(matches), confidence, pixels, SCREENING_ITERATIONS)
-        if not (fit.holds if is_many else fit.agreeing > CHANCE_INLIERS):
-            return two_view_geometry(cameras, keypoints, matches[:0])
-    geometry = two_view_geometry(cameras, keypoints, matches)
-    fitting = geometry.inlier_matches
-    if len(fitting) and not show_overlap(
-        first, second, *points_of(fitting), confidence[np.isin(matches[:, 0], fitting[:, 0])]
-    ):
-        return two_view_geometry(cameras, keypoints, matches[:0])
-    if first.is_learned and are_pinholes and int(geometry.config) in EPIPOLAR_CONFIGS and geometry.F is not None:
-        least = LEAST_SHARE_OF_TOLERANCE * tolerance
-        geometry.inlier_matches = fitting[verification.close_fits(*points_of(fitting), geometry.F, least)]
-    return geometry

@@ -4,7 +4,6 @@ import importlib.util
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from matchserve.geometry import FEWEST_INLIERS, LEAST_SHARE
 from matchserve.results import Floats, Indices
@@ -14,8 +13,6 @@ IS_POSSIBLE = importlib.util.find_spec("cv2") is not None
 # Only the most confident matches are tested, which bounds the time whatever the number of keypoints.
 MOST_TESTED, ITERATIONS, CONFIDENCE = 200, 1000, 0.99
 FEWEST, SHARE = FEWEST_INLIERS["fundamental"], LEAST_SHARE["fundamental"]
-# The median error of normal noise is 0.6745 deviations. A pair with few matches has none to spare.
-LOOSE_DEVIATIONS, MEDIAN_IN_DEVIATIONS, FEWEST_TO_TRIM = 3, 0.6745, 100
 
 
 class Fit(NamedTuple):
@@ -52,13 +49,3 @@ def quick_fit(points0: Floats, points1: Floats, confidence: Floats, pixels: floa
     agrees = mask.ravel() > 0
     spots = (points[agrees].astype(np.float32).view(np.uint64) for points in (points0, points1))
     return Fit(min(len(set(one.ravel().tolist())) for one in spots), len(best), best[agrees].astype(np.int32))
-
-
-def close_fits(points0: Floats, points1: Floats, fundamental: NDArray[np.float64], least: float) -> NDArray[np.bool_]:
-    """Which inliers have a Sampson error within three of the pair's own deviations, or within `least` pixels."""
-    if len(points0) < FEWEST_TO_TRIM or not fundamental.any():
-        return np.ones(len(points0), bool)
-    first, second = (np.vstack([points.T, np.ones(len(points))]) for points in (points0, points1))
-    lines1, lines0 = fundamental @ first, fundamental.T @ second
-    errors = abs((lines1 * second).sum(axis=0)) / np.sqrt((lines1[:2] ** 2 + lines0[:2] ** 2).sum(axis=0))
-    return np.asarray(errors <= max(least, LOOSE_DEVIATIONS * np.median(errors) / MEDIAN_IN_DEVIATIONS))
