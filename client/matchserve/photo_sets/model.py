@@ -17,6 +17,8 @@ BATCHES_IN_FLIGHT = 4
 SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
 # A reconstruction needs more keypoints than one pair does. These are hloc's and COLMAP's own counts.
 LEARNED_KEYPOINTS, SIFT_KEYPOINTS = 4096, 8192
+# Its authors' 0.2 leaves a bare field a few dozen keypoints, which breaks a survey. Elsewhere faint points rank low.
+ALIKED_THRESHOLD = 0.01
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -41,11 +43,12 @@ class ServedModel:
         # Of another program's features, this many are matched.
         self.import_limit: int = min(settings.get("max_keypoints", info.keypoint_limit), info.keypoint_limit)
 
-        # Before these two had defaults of their own here, a folder recorded them only if the user gave them.
+        # Before these had defaults of their own here, a folder recorded them only if the user gave them.
         earlier = output.store.provenance()
         goes_on = not request.overwrite and earlier.model in (None, self.plain_name)
         goes_on &= earlier.settings is not None or bool(output.recorded())
-        lacking = {"max_keypoints", "rotation"}.difference(earlier.settings or ()) if goes_on else set()
+        own_defaults = {"max_keypoints", "keypoint_threshold", "rotation"}
+        lacking = own_defaults.difference(earlier.settings or ()) if goes_on else set()
         kept = []
         if "max_keypoints" not in settings:
             if "max_keypoints" in lacking:
@@ -53,6 +56,11 @@ class ServedModel:
             else:
                 wanted = SIFT_KEYPOINTS if info.extractor == "sift" else LEARNED_KEYPOINTS
                 settings["max_keypoints"] = min(wanted, info.keypoint_limit)
+        if "keypoint_threshold" not in settings and info.extractor == "aliked":
+            if "keypoint_threshold" in lacking:
+                kept.append(f"a keypoint threshold of {info.keypoint_threshold:g}")
+            else:
+                settings["keypoint_threshold"] = ALIKED_THRESHOLD
         self.extraction, self.matching = split_settings(settings)
         if info.needs_turning:
             if "rotation" not in lacking or request.rotation == "auto":

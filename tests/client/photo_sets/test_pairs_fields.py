@@ -1,12 +1,14 @@
-"""Over rows of crops, small previews give false angles as readily as true ones."""
+"""Fields are hard: bare ones are faint, and over rows of crops small previews give false angles."""
 
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image, ImageEnhance
 
 from matchserve.photo_sets.rotation.angles import wrapped
 from support.in_process import matchserve_here
-from support.sets import summary_of
+from support.sets import index_of, summary_of
 
 MODEL = "lightglue-aliked"
 
@@ -24,3 +26,24 @@ def test_a_photo_with_no_sure_angle_gets_one_at_full_size(builds, data, out, tmp
     assert result.returncode == 0, result.stderr
     angles = summary_of(out)["angles"]
     assert abs(wrapped(angles[names[2]] - angles[names[1]] - 130)) <= 15
+
+
+def test_faint_ground_fills_the_count_of_keypoints(builds, data, out, tmp_path):
+    """One small part has contrast, since with no keypoint over its threshold ALIKED would lower that itself."""
+    (folder := tmp_path / "photos").mkdir()
+    with Image.open(data / "sets/seneca/images/IMG_0447.jpg") as photo:
+        faint = ImageEnhance.Contrast(photo).enhance(0.05)
+        faint.paste(photo.crop((300, 300, 340, 340)), (300, 300))
+    for name, left in ("a.png", 0), ("b.png", 200):
+        faint.crop((left, 0, left + 640, 480)).save(folder / name)
+    which = f"--model={MODEL}", "--repository", builds.of(MODEL).repository, "--max-keypoints=512", "--rotation=none"
+
+    def matches(output, *options):
+        result = matchserve_here("pairs", folder, "--exhaustive", "--out", output, *which, *options)
+        assert result.returncode == 0, result.stderr
+        with np.load(index_of(output)["a.png", "b.png"]) as pair:
+            return len(pair["keypoints0"]), summary_of(output)["matches"]
+
+    (count, ours), (authors_count, authors) = matches(out), matches(tmp_path / "authors", "--keypoint-threshold=0.2")
+    assert (count, authors_count < 256) == (512, True)
+    assert ours > 2 * authors
