@@ -73,13 +73,22 @@ class Fitter:
 
     def _errors(self, matrix: NDArray[Any]) -> NDArray[np.float64]:
         """As OpenCV measures them: in the second image for a homography, and otherwise by Sampson's distance."""
-        first, second = (np.insert(points.astype(np.float64), 2, 1, axis=1) for points in self._points)
-        with np.errstate(all="ignore"):
-            if self._kind == "homography":
-                mapped = first @ matrix.T
-                return np.asarray(np.linalg.norm(mapped / mapped[:, 2:] - second, axis=1))
+        if self._kind != "homography":
             to_rays = np.linalg.inv(self._camera)
-            fundamental = to_rays.T @ matrix @ to_rays
-            lines1, lines0 = first @ fundamental.T, second @ fundamental
-            slopes = np.linalg.norm(np.hstack([lines0[:, :2], lines1[:, :2]]), axis=1)
-            return np.asarray(abs((lines1 * second).sum(axis=1)) / slopes)
+            return sampson_errors(*self._points, to_rays.T @ matrix @ to_rays)
+        first, second = map(_homogeneous, self._points)
+        mapped = first @ matrix.T
+        with np.errstate(all="ignore"):
+            return np.asarray(np.linalg.norm(mapped / mapped[:, 2:] - second, axis=1))
+
+
+def sampson_errors(points0: NDArray[Any], points1: NDArray[Any], fundamental: NDArray[Any]) -> NDArray[np.float64]:
+    first, second = _homogeneous(points0), _homogeneous(points1)
+    with np.errstate(all="ignore"):
+        lines1, lines0 = first @ fundamental.T, second @ fundamental
+        slopes = np.linalg.norm(np.hstack([lines0[:, :2], lines1[:, :2]]), axis=1)
+        return np.asarray(abs((lines1 * second).sum(axis=1)) / slopes)
+
+
+def _homogeneous(points: NDArray[Any]) -> NDArray[np.float64]:
+    return np.insert(points.astype(np.float64), 2, 1, axis=1)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from matchserve.consensus import sampson_errors
 from matchserve.interop.colmap_database import USELESS_CONFIGS
 from matchserve.interop.colmap_geometry import COLMAP_PIXELS, pycolmap, two_view_geometry
 from matchserve.photo_sets.formats import Side, show_overlap
@@ -23,7 +24,7 @@ LOOSE_DEVIATIONS, MEDIAN_IN_DEVIATIONS = 3, 0.6745
 # calibrated and uncalibrated pairs that have some to spare, but never within this share of the tolerance.
 EPIPOLAR_CONFIGS, FEWEST_TO_TRIM, LEAST_SHARE_TO_TRIM = (2, 3), 100, 0.25
 # Without focal lengths, the geometry of a facade can bend to take in SIFT's matches between different windows.
-# Trimming would keep those, so such a pair is fitted again more tightly. That fit stands if it keeps half the inliers.
+# Trimming would keep those, so such a pair is fitted again more tightly, down to this share of the tolerance.
 FEWEST_TO_REFIT, LEAST_SHARE_TO_REFIT = 30, 0.5
 
 
@@ -53,7 +54,7 @@ def verified(
         if int(geometry.config) in EPIPOLAR_CONFIGS:
             geometry.inlier_matches = fitting[close_fits(*points, geometry.F, LEAST_SHARE_TO_TRIM * tolerance)]
     elif len(fitting) >= FEWEST_TO_REFIT and not all(camera.has_prior_focal_length for camera in cameras):
-        pixels = _loose_from(_sampson_errors(*points, geometry.F), LEAST_SHARE_TO_REFIT * tolerance)
+        pixels = _loose_from(sampson_errors(*points, geometry.F), LEAST_SHARE_TO_REFIT * tolerance)
         if pixels < COLMAP_PIXELS:
             tighter = two_view_geometry(cameras, keypoints, matches, pixels)
             if 2 * len(tighter.inlier_matches) >= len(fitting) and int(tighter.config) not in USELESS_CONFIGS:
@@ -65,7 +66,7 @@ def close_fits(points0: Floats, points1: Floats, fundamental: NDArray[np.float64
     """Which inliers have a Sampson error within three of the pair's own deviations, or within `least` pixels."""
     if len(points0) < FEWEST_TO_TRIM:
         return np.ones(len(points0), bool)
-    errors = _sampson_errors(points0, points1, fundamental)
+    errors = sampson_errors(points0, points1, fundamental)
     return errors <= _loose_from(errors, least)
 
 
@@ -75,12 +76,6 @@ def _is_chance(points0: Floats, points1: Floats, confidence: Floats, tolerance: 
     pixels = max(tolerance, 0 if is_many else COLMAP_PIXELS)
     fit = verification.quick_fit(points0, points1, confidence, pixels, SCREENING_ITERATIONS)
     return not (fit.holds if is_many else fit.agreeing > CHANCE_INLIERS)
-
-
-def _sampson_errors(points0: Floats, points1: Floats, fundamental: NDArray[np.float64]) -> NDArray[np.float64]:
-    first, second = (np.vstack([points.T, np.ones(len(points))]) for points in (points0, points1))
-    lines1, lines0 = fundamental @ first, fundamental.T @ second
-    return np.asarray(abs((lines1 * second).sum(axis=0)) / np.sqrt((lines1[:2] ** 2 + lines0[:2] ** 2).sum(axis=0)))
 
 
 def _loose_from(errors: NDArray[np.float64], least: float) -> float:
