@@ -30,6 +30,8 @@ FOCAL_FACTOR = 1.2
 
 # COLMAP accepts a match within this many pixels of the pair's geometry.
 COLMAP_PIXELS: float = pycolmap.TwoViewGeometryOptions().ransac.max_error
+# It draws this many samples even if the first few leave no doubt.
+COLMAP_FEWEST_TRIALS: int = pycolmap.TwoViewGeometryOptions().ransac.min_num_trials
 
 
 def known_camera(model: str, size: tuple[int, int], params: Sequence[float]) -> Camera:
@@ -61,11 +63,12 @@ def two_view_geometry(
     keypoints: Sequence[NDArray[Any]],
     matches: NDArray[Any],
     pixels: float = COLMAP_PIXELS,
+    fewest_trials: int = COLMAP_FEWEST_TRIALS,
 ) -> pycolmap.TwoViewGeometry:
     """As COLMAP's own matcher verifies a pair. The keypoints are in COLMAP's coordinates."""
     options = pycolmap.TwoViewGeometryOptions()
     # With a seed, a resumed run writes the same database as an unbroken one.
-    options.ransac.random_seed, options.ransac.max_error = 0, pixels
+    options.ransac.random_seed, options.ransac.max_error, options.ransac.min_num_trials = 0, pixels, fewest_trials
     return pycolmap.estimate_two_view_geometry(
         cameras[0], keypoints[0], cameras[1], keypoints[1], matches.astype(np.uint32), options
     )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from matchserve.consensus import sampson_errors
 from matchserve.interop.colmap_database import USELESS_CONFIGS
-from matchserve.interop.colmap_geometry import COLMAP_PIXELS, pycolmap, two_view_geometry
+from matchserve.interop.colmap_geometry import COLMAP_FEWEST_TRIALS, COLMAP_PIXELS, pycolmap, two_view_geometry
 from matchserve.photo_sets.formats import Side, show_overlap
 from matchserve.photo_sets.report import verification
 from matchserve.results import Floats
@@ -16,6 +16,9 @@ from matchserve.results import Floats
 # COLMAP spends ten times as long on matches that are all wrong as on good ones, and then accepts some by chance.
 # So it is spared the pairs where a quick search, as long as its own, finds no more agreement than chance gives.
 SCREENING_ITERATIONS, CHANCE_INLIERS = 10_000, 12
+# A network can give thousands of matches that are nearly all right, and each sample is tested on them all.
+# From this many, the search may end after so few samples, if it has COLMAP's confidence by then.
+MANY_MATCHES, FEWEST_TRIALS = 500, 10
 # A fundamental matrix describes these models well enough for that.
 NEARLY_PINHOLE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 # The median error of normal noise is 0.6745 deviations.
@@ -43,7 +46,8 @@ def verified(
     are_pinholes = all(camera.model.name in NEARLY_PINHOLE for camera in cameras)
     if verification.IS_POSSIBLE and are_pinholes and _is_chance(*points_of(matches), confidence, tolerance):
         return two_view_geometry(cameras, keypoints, matches[:0])
-    geometry = two_view_geometry(cameras, keypoints, matches)
+    trials = FEWEST_TRIALS if first.is_learned and len(matches) >= MANY_MATCHES else COLMAP_FEWEST_TRIALS
+    geometry = two_view_geometry(cameras, keypoints, matches, fewest_trials=trials)
     fitting = geometry.inlier_matches
     points = points_of(fitting)
     if len(fitting) and not show_overlap(first, second, *points, confidence[np.isin(matches[:, 0], fitting[:, 0])]):
