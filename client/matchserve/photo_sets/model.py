@@ -1,5 +1,6 @@
 """The model that a run uses, with the settings that follow from the user's, the model's and the folder's."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +18,8 @@ BATCHES_IN_FLIGHT = 4
 SETTINGS = ("resize", "resize_filter", "max_keypoints", "keypoint_threshold", "match_threshold")
 # A reconstruction needs more keypoints than one pair does. These are hloc's and COLMAP's own counts.
 LEARNED_KEYPOINTS, SIFT_KEYPOINTS = 4096, 8192
-# Its authors' 0.2 leaves a bare field a few dozen keypoints, which breaks a survey. Elsewhere faint points rank low.
-ALIKED_THRESHOLD = 0.01
+# Their authors' thresholds leave bare ground few keypoints, which breaks a survey. Elsewhere faint points rank low.
+LOW_THRESHOLDS = {"aliked": 0.01, "superpoint": 0.0002}
 
 
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,11 +57,12 @@ class ServedModel:
             else:
                 wanted = SIFT_KEYPOINTS if info.extractor == "sift" else LEARNED_KEYPOINTS
                 settings["max_keypoints"] = min(wanted, info.keypoint_limit)
-        if "keypoint_threshold" not in settings and info.extractor == "aliked":
+        low = LOW_THRESHOLDS.get(info.extractor or "", math.inf)
+        if "keypoint_threshold" not in settings and low < info.keypoint_threshold:
             if "keypoint_threshold" in lacking:
                 kept.append(f"a keypoint threshold of {info.keypoint_threshold:g}")
             else:
-                settings["keypoint_threshold"] = ALIKED_THRESHOLD
+                settings["keypoint_threshold"] = low
         self.extraction, self.matching = split_settings(settings)
         if info.needs_turning:
             if "rotation" not in lacking or request.rotation == "auto":

@@ -1,11 +1,14 @@
 """Fields are hard: bare ones are faint, and over rows of crops small previews give false angles."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import wrapped
 from support.in_process import matchserve_here
 from support.sets import index_of, summary_of
@@ -47,3 +50,28 @@ def test_faint_ground_fills_the_count_of_keypoints(builds, data, out, tmp_path):
     (count, ours), (authors_count, authors) = matches(out), matches(tmp_path / "authors", "--keypoint-threshold=0.2")
     assert (count, authors_count < 256) == (512, True)
     assert ours > 2 * authors
+
+
+@pytest.mark.parametrize(("model", "own", "low"), [(MODEL, 0.2, 0.01), ("superglue-outdoor", 0.005, 0.0002)])
+def test_a_folder_made_at_the_models_own_threshold_keeps_it(builds, data, out, tmp_path, model, own, low):
+    (folder := tmp_path / "photos").mkdir()
+    with Image.open(data / "sets/seneca/images/IMG_0447.jpg") as photo:
+        for name, left in ("a.png", 0), ("b.png", 60):
+            photo.crop((left, 0, left + 320, 240)).save(folder / name)
+    which = f"--model={model}", "--repository", builds.of(model).repository, "--rotation=none"
+
+    def run(*options):
+        result = matchserve_here("pairs", folder, "--exhaustive", "--out", out, *which, *options)
+        assert result.returncode == 0, result.stderr
+        return result.stderr, summary_of(out)
+
+    _, first = run(f"--keypoint-threshold={own}")
+    # An earlier release recorded only the settings that it was given.
+    with closing(sqlite3.connect(out / STORE)) as connection, connection:
+        connection.execute("UPDATE recipe SET facts = json_remove(facts, '$.settings.keypoint_threshold')")
+    notes, again = run()
+    assert f"keeps them: a keypoint threshold of {own}." in notes
+    assert (again["settings"]["keypoint_threshold"], again["matches"]) == (pytest.approx(own), first["matches"])
+    _, anew = run("--overwrite")
+    assert anew["settings"]["keypoint_threshold"] == low
+    assert anew["matches"] > first["matches"]
