@@ -165,7 +165,7 @@ class SetRun:
         if unsettled := [name for name in digests if name not in fixed]:
             on_disk = (name for name in photo_set.names if name in self._imported and photo_set.path(name).is_file())
             anchors = dict.fromkeys(on_disk, Orientation()) | fixed
-            finder = TurnFinder(self._extractor, self._matcher, self._store, anchors, unsettled, progress)
+            finder = TurnFinder(photo_set, self._extractor, self._matcher, self._store, anchors, unsettled, progress)
             finder.take_sequence(ids)
             self._names = [name for name in photo_set.names if name not in progress.skipped]
             self._chooser.use(self._names, lambda: self._similarity)

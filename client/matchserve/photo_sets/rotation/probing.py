@@ -1,6 +1,7 @@
 """Measures the angles between as few pairs as will connect the photos, on their previews."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import count, pairwise
@@ -9,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from matchserve.photo_sets.extraction import FULL_PREVIEW, LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
-from matchserve.photo_sets.inputs.photo_set import Orientation
+from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.matching import IdPair, PairMatcher
 from matchserve.photo_sets.output.store import ResultStore
 from matchserve.photo_sets.pairing.chooser import Partners
 from matchserve.photo_sets.pairing.groups import connected_groups
 from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
+from matchserve.photo_sets.rotation import sift_angles
 from matchserve.photo_sets.rotation.angles import SAME_DEGREES, TURNED_DEGREES, Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.headings import headings
 from matchserve.photo_sets.rotation.solving import choose_angles
@@ -39,6 +41,8 @@ class Trial(NamedTuple):
 
 SMALL, LARGE, FULL = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW, FULL_PREVIEW))
 DIAGONAL = Trial(SMALL_PREVIEW, (45, 135, 225, 315))
+# SIFT needs no turning. The previews only say how the photos stand.
+BY_SIFT = Trial(SMALL_PREVIEW, ())
 
 
 class TurnFinder:
@@ -46,6 +50,7 @@ class TurnFinder:
 
     def __init__(
         self,
+        photo_set: PhotoSet,
         extractor: SetExtractor,
         matcher: PairMatcher,
         store: ResultStore,
@@ -55,7 +60,8 @@ class TurnFinder:
     ) -> None:
         self._extractor, self._matcher, self._store = extractor, matcher, store
         self._fixed, self._names = fixed, [*fixed, *unsettled]
-        self._tried: dict[Trial, set[frozenset[str]]] = {trial: set() for trial in (SMALL, LARGE, FULL, DIAGONAL)}
+        self._sift = sift_angles.SiftAngles(photo_set)
+        self._tried = defaultdict[Trial, set[frozenset[str]]](set)
         self._angles: dict[NamePair, Angle] = {}
         self._trials = progress.bar(count(), "Trying turns", None, "pair")
 
@@ -97,11 +103,12 @@ class TurnFinder:
             self._join(likely, SMALL)
         self._measure(self._suspects(likely), SMALL)
         # Photos that overlap little, or show bare fields, may need more detail.
-        if not self._is_turned():
-            self._join(likely, LARGE)
+        for trial in BY_SIFT, LARGE:
+            if not self._is_turned():
+                self._join(likely, trial)
         if self._is_turned():
             self._measure((pair for pair, rank in likely.items() if rank < PARTNERS_IF_TURNED), SMALL)
-            for trial in (SMALL, DIAGONAL, LARGE) if can_tilt else (SMALL, LARGE):
+            for trial in (SMALL, BY_SIFT, DIAGONAL, LARGE) if can_tilt else (SMALL, BY_SIFT, LARGE):
                 self._join(likely, trial, surely=True)
             self._measure(self._pairs_of_strays(), FULL)
         return likely
@@ -162,16 +169,30 @@ class TurnFinder:
         untried = {frozenset(pair): pair for pair in wanted if frozenset(pair) not in self._tried[trial]}
         pairs = sorted(untried.values(), key=lambda pair: (place[pair[1]], place[pair[0]]))
         self._tried[trial].update(map(frozenset, pairs))
-        at_first = list(self._fit(pairs, trial.degrees[:1], trial.preview))
-        found = {pair: [angle] for pair, angle, _ in at_first}
-        weak = [pair for pair, _, is_strong in at_first if not is_strong]
-        for pair, angle, _ in self._fit(weak, trial.degrees[1:], trial.preview):
-            found[pair].append(angle)
+        found = self._by_sift(pairs) if trial == BY_SIFT else self._by_turning(pairs, trial)
         for pair, angles in found.items():
             before = self._angles.get(pair) or self._angles.get(pair[::-1], Angle(0, 0))
             if (best := clear_winner(angles)) and best.support > before.support:
                 self._angles.pop(pair[::-1], None)
                 self._angles[pair] = best
+
+    def _by_sift(self, pairs: Sequence[NamePair]) -> dict[NamePair, list[Angle]]:
+        if not sift_angles.IS_POSSIBLE:
+            return {}
+        shots = ((name, self._fixed.get(name, Orientation())) for pair in pairs for name in pair)
+        ids = self._extractor.previews(shots, None, BY_SIFT.preview)
+        views = {name: self._store.outline(one).view for (name, _), one in ids.items()}
+        pairs = [pair for pair in pairs if views.keys() >= set(pair)]
+        found = zip(self._sift.between(pairs, views), self._trials, strict=False)
+        return {pair: [angle] for (pair, angle), _ in found}
+
+    def _by_turning(self, pairs: Sequence[NamePair], trial: Trial) -> dict[NamePair, list[Angle]]:
+        at_first = list(self._fit(pairs, trial.degrees[:1], trial.preview))
+        found = {pair: [angle] for pair, angle, _ in at_first}
+        weak = [pair for pair, _, is_strong in at_first if not is_strong]
+        for pair, angle, _ in self._fit(weak, trial.degrees[1:], trial.preview):
+            found[pair].append(angle)
+        return found
 
     def _fit(
         self, pairs: Sequence[NamePair], turns: Sequence[int], preview: Preview
