@@ -42,7 +42,6 @@ SLOWEST = [
     "test_authors_exports.py",
     "test_installation.py",
     "test_same_as_served.py",
-    "test_pairs_fields.py",
     "test_aliked_and_xfeat.py",
     "test_build.py",
     "test_authors_matches.py",

@@ -35,7 +35,6 @@ class Preview(NamedTuple):
 
 
 SMALL_PREVIEW, LARGE_PREVIEW = Preview(0.5, (320, 640), 512), Preview(0.75, (320, 1024), 2048)
-FULL_PREVIEW = Preview(1, (320, 1600), 4096)
 
 Shot = tuple[str, Orientation]
 Result = TypeVar("Result")

@@ -1,6 +1,5 @@
 """Fields are hard: bare ones are faint, and over rows of crops small previews give false angles."""
 
-import shutil
 import sqlite3
 from contextlib import closing
 
@@ -11,24 +10,21 @@ from PIL import Image, ImageEnhance
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import wrapped
 from support.in_process import matchserve_here
-from support.sets import index_of, summary_of
+from support.sets import copy_photos, index_of, summary_of
 
 MODEL = "lightglue-aliked"
 
 
-# Its pairs of 4,096 keypoints take three minutes of two cores, which other tests share.
-@pytest.mark.timeout(1200)
-def test_a_photo_with_no_sure_angle_gets_one_at_full_size(builds, data, out, tmp_path):
-    """The aircraft turned by 130 degrees between the second and third, which overlap only at an edge."""
-    names = [f"IMG_{number:04}.jpg" for number in (450, 455, 456, 457, 458)]
-    (folder := tmp_path / "photos").mkdir()
-    for name in names:
-        shutil.copyfile(data / "sets/seneca/images" / name, folder / name)
-    which = f"--model={MODEL}", "--repository", builds.of(MODEL).repository
-    result = matchserve_here("pairs", folder, "--similar=1", "--out", out, *which)
+@pytest.mark.parametrize(("numbers", "degrees"), [((455, 456), 130), ((467, 470), 124)])
+def test_fields_whose_previews_give_no_angle_get_one_from_sift(builds, data, out, tmp_path, numbers, degrees):
+    """The aircraft turned between these photos, which overlap only at an edge."""
+    first, second = names = [f"IMG_{number:04}.jpg" for number in numbers]
+    folder = copy_photos(data / "sets/seneca/images", tmp_path / "photos", names)
+    which = "--model=xfeat", "--repository", builds.of("xfeat").repository
+    result = matchserve_here("pairs", folder, "--exhaustive", "--out", out, *which)
     assert result.returncode == 0, result.stderr
     angles = summary_of(out)["angles"]
-    assert abs(wrapped(angles[names[2]] - angles[names[1]] - 130)) <= 15
+    assert abs(wrapped(angles[second] - angles[first] - degrees)) <= 15
 
 
 def test_faint_ground_fills_the_count_of_keypoints(builds, data, out, tmp_path):

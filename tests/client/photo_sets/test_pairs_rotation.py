@@ -162,14 +162,6 @@ def test_an_overwrite_that_stops_before_its_backup_leaves_the_turns(pairs, fly, 
     assert [*summary_of(out)["turns"].values()] == [3] * 3 + [0] * 6
 
 
-def test_strips_that_no_quarter_turn_brings_together_get_their_angle_from_sift(pairs, fly, out):
-    to_ground = fly([0, 135])
-    pairs("--nearby=3")
-    angles = summary_of(out)["angles"]
-    assert abs(abs(wrapped(angles["1-0.jpg"] - angles["0-0.jpg"])) - 135) <= 10
-    assert min(correct_matches(out, to_ground).values()) > 30
-
-
 def test_a_folder_made_with_the_earlier_defaults_keeps_them(url, fly, out, tmp_path, client):
     fly([0, 180])
     arguments = url, tmp_path / "photos", out, f"--model={MODEL}", "--sequential=1", "--format=colmap"

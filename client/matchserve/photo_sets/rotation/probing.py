@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from matchserve.photo_sets.extraction import FULL_PREVIEW, LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
+from matchserve.photo_sets.extraction import LARGE_PREVIEW, SMALL_PREVIEW, Preview, SetExtractor, Shot
 from matchserve.photo_sets.inputs.photo_set import Orientation, PhotoSet
 from matchserve.photo_sets.matching import IdPair, PairMatcher
 from matchserve.photo_sets.output.store import ResultStore
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
     degrees: tuple[int, ...]
 
 
-SMALL, LARGE, FULL = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW, FULL_PREVIEW))
+SMALL, LARGE = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW))
 DIAGONAL = Trial(SMALL_PREVIEW, (45, 135, 225, 315))
 # SIFT needs no turning. The previews only say how the photos stand.
 BY_SIFT = Trial(SMALL_PREVIEW, ())
@@ -110,13 +110,7 @@ class TurnFinder:
             self._measure((pair for pair, rank in likely.items() if rank < PARTNERS_IF_TURNED), SMALL)
             for trial in (SMALL, BY_SIFT, DIAGONAL, LARGE) if can_tilt else (SMALL, BY_SIFT, LARGE):
                 self._join(likely, trial, surely=True)
-            self._measure(self._pairs_of_strays(), FULL)
         return likely
-
-    def _pairs_of_strays(self) -> list[NamePair]:
-        """Those that gave an angle to a photo that has no sure one. That photo is the second, and so is turned."""
-        strays = {group[0] for group in self._groups(surely=True) if len(group) == 1}.difference(self._fixed)
-        return [pair if pair[1] in strays else pair[::-1] for pair in self._angles if not strays.isdisjoint(pair)]
 
     def _is_turned(self) -> bool:
         return any(angle.is_turned for angle in self._angles.values())
