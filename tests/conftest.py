@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 
 import cv2
+
+# It takes over the signals of a crash as it is imported. Here that is before pytest does, which then shows the stack.
+import pycolmap  # noqa: F401
 import pytest
 from hypothesis import settings
 
