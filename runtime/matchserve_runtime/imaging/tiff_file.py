@@ -34,6 +34,7 @@ GDAL_NO_DATA = 42113
 
 # Each strip or tile of these is a file with a size of its own.
 NESTED = {COMPRESSION.JPEG: JpegImageFile, COMPRESSION.WEBP: WebPImageFile}
+OVERSIZED_CHUNK = "a strip or tile is larger than its tags say"
 BY_BOTH = {COMPRESSION.NONE, COMPRESSION.PACKBITS, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.LZW}
 BY_TIFFFILE = {*BY_BOTH, *NESTED, COMPRESSION.LZMA, COMPRESSION.ZSTD}
 # By number, since tifffile has renamed them.
@@ -71,7 +72,7 @@ def _first_page(encoded: bytes) -> Iterator[Any]:
         # For these microscopes' files, tifffile would first walk through every page.
         with tifffile.TiffFile(io.BytesIO(encoded), is_lsm=False, is_ndpi=False, is_scanimage=False) as file:
             yield file.pages.first
-    except (tifffile.TiffFileError, zlib.error, LZMAError, DecompressionBombError) as error:
+    except (tifffile.TiffFileError, zlib.error, LZMAError) as error:
         raise OSError(error) from error
     except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
         # tifffile takes a damaged tag's value as it comes, and fails wherever that is used.
@@ -177,9 +178,14 @@ def _require_sound_chunks(encoded: bytes, page: Any) -> None:
     for start, length in zip(page.dataoffsets, page.databytecounts, strict=False):
         if length:
             chunk = encoded[start : start + length]
-            with NESTED[page.compression](io.BytesIO(chunk)) as image:
+            try:
+                image = NESTED[page.compression](io.BytesIO(chunk))
+            except DecompressionBombError as error:
+                # In a user's process, Pillow's own limit comes first.
+                raise OSError(OVERSIZED_CHUNK) from error
+            with image:
                 if image.width * image.height > 4 * math.prod(page.chunks):
-                    raise OSError("a strip or tile is larger than its tags say")
+                    raise OSError(OVERSIZED_CHUNK)
                 if image.format == "JPEG" and not has_all_scans(chunk, len(image.getbands())):
                     raise OSError("a strip or tile lacks some of its scans")
 

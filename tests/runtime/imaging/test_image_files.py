@@ -139,7 +139,9 @@ REFUSED_TIFFS = {
 
 
 @pytest.mark.parametrize("form", REFUSED_TIFFS)
-def test_a_tiff_that_is_refused_gets_its_true_cause(photo, form):
+@pytest.mark.parametrize("pillows_limit", [None, 89_478_485], ids=["in a server", "in a user's process"])
+def test_a_tiff_that_is_refused_gets_its_true_cause(photo, form, pillows_limit, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pillows_limit)
     make, cause = REFUSED_TIFFS[form]
     with pytest.raises(BadInput, match=cause):
         decoded(make(photo))
