@@ -155,7 +155,8 @@ class SetExtractor:
         inputs += [orientation.tilt] if orientation.tilt else []
         if (key := self._store.key_of(*inputs, content=photo.digest)) in self._known:
             return key, None
-        features = extract(model.client, photo, orientation, mask, model.name, settings)
+        may_stretch = model.needs_contrast and not preview
+        features = extract(model.client, photo, orientation, mask, model.name, settings, may_stretch=may_stretch)
         require_one_build(model.name, model.fingerprint, features.fingerprint)
         self._are_settings_proven |= not preview
         return key, features

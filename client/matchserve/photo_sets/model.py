@@ -77,6 +77,7 @@ class ServedModel:
         self.turns_photos = settings.get("rotation") == "auto"
         # A tilted picture has a shape of its own, and empty corners.
         self.can_tilt = info.takes_masks and len(info.resize) < 2
+        self.needs_contrast = self.can_tilt and info.extractor == "aliked"
         self.recorded = settings | ({"masks": True} if request.masks else {})
         defaults = {name: getattr(info, name) for name in SETTINGS}
         self.used = {**defaults, "rotation": "none", "masks": False, **self.recorded}

@@ -5,8 +5,11 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
+from matchserve.photo_sets.inputs import contrast
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import wrapped
 from support.in_process import matchserve_here
@@ -71,3 +74,37 @@ def test_a_folder_made_at_the_models_own_threshold_keeps_it(builds, data, out, t
     _, anew = run("--overwrite")
     assert anew["settings"]["keypoint_threshold"] == low
     assert anew["matches"] > first["matches"]
+
+
+def test_a_faint_photo_gets_more_contrast_and_keeps_its_coordinates(builds, data, out, tmp_path, monkeypatch):
+    (folder := tmp_path / "photos").mkdir()
+    with Image.open(data / "sets/seneca/images/IMG_0482.jpg") as photo:
+        faint = ImageEnhance.Contrast(photo).enhance(0.12)
+    for name, left in ("a.png", 0), ("b.png", 150):
+        faint.crop((left, 0, left + 480, 360)).save(folder / name)
+    which = f"--model={MODEL}", "--repository", builds.of(MODEL).repository, "--max-keypoints=1024", "--rotation=none"
+
+    def right_matches(output):
+        result = matchserve_here("pairs", folder, "--exhaustive", "--out", output, *which)
+        assert result.returncode == 0, result.stderr
+        with np.load(index_of(output)["a.png", "b.png"]) as pair:
+            matched = pair["matches"] >= 0
+            shifts = pair["keypoints0"][matched] - pair["keypoints1"][pair["matches"][matched]]
+        return np.count_nonzero(np.linalg.norm(shifts - (150, 0), axis=1) < 2)
+
+    ours = right_matches(out)
+    monkeypatch.setattr(contrast, "FAINT_SCORE", 0)
+    as_it_is = right_matches(tmp_path / "plain")
+    print(f"{ours} right matches, and {as_it_is} from the photos as they are")
+    assert ours > max(200, 2 * as_it_is)
+
+
+@given(st.integers(0, 255), st.floats(0, 1), st.sampled_from([(1, 1), (40, 30)]))
+def test_stretching_keeps_the_order_of_levels_and_leaves_a_vivid_photo_alone(level, spread, size):
+    noise = np.random.default_rng(level).uniform(-127, 127, (*size[::-1], 1))
+    photo = Image.fromarray((level + spread * noise).clip(0, 255).astype(np.uint8).repeat(3, axis=2))
+    before, after = (np.asarray(one)[..., 0].ravel().astype(int) for one in (photo, contrast.stretched(photo)))
+    assert (np.diff(after[before.argsort()]) >= 0).all()
+    assert np.ptp(after) <= contrast.MOST_GAIN * np.ptp(before) + 1
+    if before.std() > 31:
+        assert np.array_equal(before, after)

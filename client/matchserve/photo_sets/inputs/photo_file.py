@@ -10,6 +10,7 @@ from typing import Any
 from matchserve.errors import BadImage, MatchserveError
 from matchserve.images import MAX_IMAGE_BYTES, for_display, mask_pixels
 from matchserve.matcher import Matcher
+from matchserve.photo_sets.inputs.contrast import has_faint_scores, stretched
 from matchserve.photo_sets.inputs.headers import Header, read_header
 from matchserve.photo_sets.inputs.photo_set import Orientation
 from matchserve.photo_sets.inputs.tilting import tilted_picture
@@ -63,6 +64,8 @@ def extract(
     mask: PhotoFile | None,
     model: str,
     settings: Mapping[str, Any],
+    *,
+    may_stretch: bool = False,
 ) -> Features:
     """Keypoints are in the stored pixels, however the detector sees them."""
     rot, ignore_exif = orientation.rot, orientation.rot != 0
@@ -70,19 +73,21 @@ def extract(
         rot, ignore_exif = 0 if header.orientation == TAG_OF_TURNS[rot] else rot, False
     turns, mask_path = (rot + orientation.turns) % 4, mask.path if mask else None
     features = client.extract(photo.path, model, turns=turns, ignore_exif=ignore_exif, mask=mask_path, **settings)
-    if orientation.tilt:
-        features = _tilted(client, photo, mask, features, orientation.tilt, model, settings)
+    is_faint = may_stretch and has_faint_scores(features)
+    if orientation.tilt or is_faint:
+        features = _redrawn(client, photo, mask, features, orientation.tilt, is_faint, model, settings)
     for file in filter(None, (photo, mask)):
         file.require_unchanged()
     return features
 
 
-def _tilted(
+def _redrawn(
     client: Matcher,
     photo: PhotoFile,
     mask: PhotoFile | None,
     level: Features,
     degrees: int,
+    is_faint: bool,
     model: str,
     settings: Mapping[str, Any],
 ) -> Features:
@@ -95,6 +100,9 @@ def _tilted(
         return level
     if stored.size != level.image_size or (allowed is not None and allowed.shape[::-1] != stored.size):
         return level
-    picture = tilted_picture(stored, allowed, level.view, degrees)
+    shown = stretched(stored) if is_faint else stored
+    if shown is stored and not degrees:
+        return level
+    picture = tilted_picture(shown, allowed, level.view, degrees)
     features = client.extract(picture.pixels, model, mask=picture.allowed, **{**settings, "resize": picture.resize})
     return picture.in_photo(features, level.image_size)
