@@ -19,6 +19,7 @@ from matchserve.photo_sets.inputs.tilting import tilted_picture
 from matchserve.photo_sets.output.overwriting import OverwritePlan
 from matchserve.photo_sets.output.store import STORE
 from matchserve.photo_sets.rotation.angles import Angle, clear_winner, fit_angle, wrapped
+from matchserve.photo_sets.rotation.sift_angles import SiftAngles
 from matchserve.photo_sets.rotation.solving import choose_angles
 from matchserve.results import View
 from support import scene
@@ -160,6 +161,21 @@ def test_an_overwrite_that_stops_before_its_backup_leaves_the_turns(pairs, fly, 
     pairs("--nearby=3", "--format=hloc", "--overwrite")
     pairs("--nearby=3", "--format=hloc")
     assert [*summary_of(out)["turns"].values()] == [3] * 3 + [0] * 6
+
+
+@pytest.mark.parametrize(("count", "is_tried"), [(8, True), (9, False)])
+def test_sift_is_spared_two_large_scenes(builds, greys, out, tmp_path, monkeypatch, count, is_tried):
+    noise = np.random.default_rng(0).integers(0, 256, (60, 90), np.uint8)
+    other = np.asarray(Image.fromarray(noise).resize((720, 480), Image.Resampling.BICUBIC))
+    for (name, ground), step in product({"a": greys[0], "b": other}.items(), range(count)):
+        save_aerial(tmp_path / "photos" / f"{name}{step}.jpg", ground, (250 + 10 * step, 210), 0, SIZE)
+    tried, between = [], SiftAngles.between
+    monkeypatch.setattr(
+        SiftAngles, "between", lambda self, pairs, views: tried.extend(pairs) or between(self, pairs, views)
+    )
+    which = *OPTIONS, "--repository", builds.of(MODEL).repository
+    assert matchserve_here("pairs", tmp_path / "photos", "--exhaustive", "--out", out, *which).returncode == 0
+    assert bool(tried) == is_tried
 
 
 def test_a_folder_made_with_the_earlier_defaults_keeps_them(url, fly, out, tmp_path, client):

@@ -30,6 +30,8 @@ STRONG_SHARE = 0.15
 FIRST_PARTNERS, PARTNERS_IF_TURNED, MOST_PARTNERS = 2, 6, 20
 # In each round, a group that is still apart tries this many pairs that leave it, and one more for every four photos.
 JOINING_ROUNDS, PAIRS_IN_A_ROUND = 2, 3
+# Previews that hold more photos than this together show no bare ground, and the group is likely a scene of its own.
+LARGEST_FOR_SIFT = 8
 
 
 class Trial(NamedTuple):
@@ -134,7 +136,8 @@ class TurnFinder:
             if len(groups := self._groups(surely=surely)) == 1:
                 return
             group_of = {name: number for number, group in enumerate(groups) for name in group}
-            tries = [PAIRS_IN_A_ROUND + len(group) // 4 for group in groups]
+            largest = LARGEST_FOR_SIFT if trial == BY_SIFT else len(self._names)
+            tries = [PAIRS_IN_A_ROUND + len(group) // 4 if len(group) <= largest else 0 for group in groups]
             # The largest group is reached by the tries of the others.
             tries[0], pairs = 0, []
             for pair in sorted(likely, key=likely.__getitem__):
