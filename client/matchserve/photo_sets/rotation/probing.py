@@ -17,9 +17,10 @@ from matchserve.photo_sets.pairing.chooser import Partners
 from matchserve.photo_sets.pairing.groups import connected_groups
 from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.progress import Progress
-from matchserve.photo_sets.rotation import sift_angles
+from matchserve.photo_sets.report import verification
 from matchserve.photo_sets.rotation.angles import SAME_DEGREES, TURNED_DEGREES, Angle, clear_winner, fit_angle, wrapped
 from matchserve.photo_sets.rotation.headings import headings
+from matchserve.photo_sets.rotation.sift_angles import SiftAngles
 from matchserve.photo_sets.rotation.solving import choose_angles
 from matchserve.results import Floats
 from matchserve_runtime.coherence import trust
@@ -62,7 +63,7 @@ class TurnFinder:
     ) -> None:
         self._extractor, self._matcher, self._store = extractor, matcher, store
         self._fixed, self._names = fixed, [*fixed, *unsettled]
-        self._sift = sift_angles.SiftAngles(photo_set)
+        self._sift = SiftAngles(photo_set)
         self._tried = defaultdict[Trial, set[frozenset[str]]](set)
         self._angles: dict[NamePair, Angle] = {}
         self._trials = progress.bar(count(), "Trying turns", None, "pair")
@@ -174,7 +175,8 @@ class TurnFinder:
                 self._angles[pair] = best
 
     def _by_sift(self, pairs: Sequence[NamePair]) -> dict[NamePair, list[Angle]]:
-        if not sift_angles.IS_POSSIBLE:
+        # Both need OpenCV.
+        if not verification.IS_POSSIBLE:
             return {}
         shots = ((name, self._fixed.get(name, Orientation())) for pair in pairs for name in pair)
         ids = self._extractor.previews(shots, None, BY_SIFT.preview)

@@ -4,7 +4,6 @@ Bare ground has only fine texture, which a preview loses. SIFT finds the angle t
 need four at the full size.
 """
 
-import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from matchserve.photo_sets.pairing.orders import NamePair
 from matchserve.photo_sets.rotation.angles import Angle, fit_angle
 from matchserve.results import Floats, View
 
-IS_POSSIBLE = importlib.util.find_spec("cv2") is not None
 LONG_SIDE, KEYPOINTS, LEAST_CONTRAST, DISTANCE_RATIO = 1280, 4096, 0.01, 0.8
 # A photo's scale space takes 300 MB, and its features 2 MB.
 PHOTOS_AT_ONCE, PAIRS_IN_A_BATCH, KEPT_PHOTOS = 4, 16, 64
