@@ -29,6 +29,7 @@ from matchserve_server.launch.endpoints import LOOPBACK, Endpoints, ServerTls, f
 from matchserve_server.launch.search_paths import package_folder
 from matchserve_server.launch.server import running_server
 from support.certificates import self_signed
+from support.counting import statistics
 from support.running import matchserve
 from support.traffic import build_with_every_step_changed
 
@@ -96,8 +97,7 @@ def quick(analyzer, pair):
 
 
 def answered(url, model):
-    with triton.InferenceServerClient(url) as client:
-        return client.get_inference_statistics(model).model_stats[0].inference_stats.success.count
+    return statistics(url, model).inference_stats.success.count
 
 
 def test_features_against_a_running_server(quick, url, client, pair, tmp_path):

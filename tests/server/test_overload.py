@@ -5,11 +5,11 @@ from collections import Counter
 import cv2
 import psutil
 import pytest
-import tritonclient.grpc as triton
 
 from matchserve_runtime.settings import CPU_QUEUE_LENGTH, MAX_IMAGE_BYTES
 from matchserve_server.launch.tritonserver import MALLOC
 from overload import CAP_BYTES, capped_server, measure, pair_request
+from support.counting import requests_to, statistics, statistics_now
 from support.gate import Gate, wait_until
 from support.running import linked_copy
 
@@ -35,11 +35,6 @@ def padded(grey, size):
     return cv2.imencode(".pgm", grey)[1].tobytes().ljust(size, b"\0")
 
 
-def statistics(url, model="sift~direct"):
-    with triton.InferenceServerClient(url) as client:
-        return client.get_inference_statistics(model).model_stats[0]
-
-
 def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back(capped, gated, small):
     url, server = capped
     request = pair_request("sift", [padded(grey, 4_000_000) for grey in small], resize="200")
@@ -48,7 +43,7 @@ def test_a_wave_of_camera_files_is_answered_or_refused_and_its_memory_comes_back
     before = statistics(url, "sift").inference_stats.fail.count
     with gated[1].closed():
         waiting = [server.send(request) for _ in range(100)]
-        wait_until(lambda: statistics(url, "sift").inference_stats.fail.count - before >= 50)
+        wait_until(lambda: statistics_now(url, "sift").inference_stats.fail.count - before >= 50)
     statuses = Counter(wait().status for wait in waiting)
     assert statuses.keys() == {"OK", "UNAVAILABLE"}
     assert statuses["OK"] >= CPU_QUEUE_LENGTH
@@ -64,14 +59,14 @@ def test_the_benchmark_accounts_for_every_request(capped, small):
 
 def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_up(capped, greys, small):
     url, server = capped
-    before = statistics(url).inference_count
+    before = statistics(url, "sift~direct").inference_count
     slow = pair_request("sift", [padded(grey, 0) for grey in greys])
     hurried = pair_request("sift", [padded(grey, 0) for grey in small], queue_seconds=0.001)
     waiting = [server.send(slow) for _ in range(6)]
-    wait_until(lambda: statistics(url).inference_count > before)
+    wait_until(lambda: requests_to(url, "sift~direct") > before)
     assert [wait().status for wait in [server.send(hurried) for _ in range(4)]] == ["UNAVAILABLE"] * 4
     assert {wait().status for wait in waiting} == {"OK"}
-    after = statistics(url)
+    after = statistics(url, "sift~direct")
     assert after.inference_count - before == 6
     assert {batch.batch_size for batch in after.batch_stats} == {1, 2}
 

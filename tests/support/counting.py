@@ -10,10 +10,28 @@ import tritonclient.grpc as triton
 from support.gate import wait_until
 
 
-def requests_to(url, model):
+def statistics_now(url, model):
     with triton.InferenceServerClient(url) as client:
-        (statistics,) = client.get_inference_statistics(model).model_stats
-    return statistics.inference_count
+        (found,) = client.get_inference_statistics(model).model_stats
+    return found
+
+
+def statistics(url, model):
+    """Once they have stopped changing. The Python backend counts a batch only after it has sent the answers."""
+    readings = [statistics_now(url, model)]
+
+    def is_still():
+        time.sleep(0.2)
+        readings.append(statistics_now(url, model))
+        return readings[-1] == readings[-2]
+
+    wait_until(is_still)
+    return readings[-1]
+
+
+def requests_to(url, model):
+    """For watching a model at work. The latest answers may not be counted yet."""
+    return statistics_now(url, model).inference_count
 
 
 def scrape(port):

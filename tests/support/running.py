@@ -14,6 +14,7 @@ from google.protobuf import text_format
 
 from matchserve import MatchserveError
 from matchserve_server.launch.endpoints import free_port
+from support.counting import statistics
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -80,9 +81,7 @@ def wait_for_batches(repository, model):
 
 
 def batches_above_one(url, model):
-    with triton.InferenceServerClient(url) as client:
-        (statistics,) = client.get_inference_statistics(model).model_stats
-    return sum(batch.compute_infer.count for batch in statistics.batch_stats if batch.batch_size > 1)
+    return sum(batch.compute_infer.count for batch in statistics(url, model).batch_stats if batch.batch_size > 1)
 
 
 def snapshot(folder):

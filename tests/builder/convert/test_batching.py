@@ -23,6 +23,7 @@ from matchserve_runtime.model import open_program
 from matchserve_runtime.store.conversion import FILE_NAME, Conversion
 from matchserve_server.launch.server import running_server
 from support import graphs, torch_models
+from support.counting import statistics
 from support.running import all_at_once, installed_apart, matchserve, wait_for_batches
 
 RANDOM = np.random.default_rng(0)
@@ -151,7 +152,7 @@ def assert_answered(inputs, outputs):
 def test_eight_concurrent_requests_take_at_most_two_executions(url):
     requests, answers = [request(1 + number % 3) for number in range(8)], queue.Queue()
     with triton.InferenceServerClient(url) as client:
-        before = client.get_inference_statistics("lookup").model_stats[0].execution_count
+        before = statistics(url, "lookup").execution_count
         for inputs in requests:
             kinds = zip(inputs.items(), ("INT64", "FP32"), strict=True)
             given = [triton.InferInput(name, x.shape, kind).set_data_from_numpy(x) for (name, x), kind in kinds]
@@ -159,7 +160,7 @@ def test_eight_concurrent_requests_take_at_most_two_executions(url):
         for _ in requests:
             inputs, result = answers.get(timeout=60)
             assert_answered(inputs, {name: result.as_numpy(name) for name in ("rows", "total")})
-        assert 1 <= client.get_inference_statistics("lookup").model_stats[0].execution_count - before <= 2
+        assert 1 <= statistics(url, "lookup").execution_count - before <= 2
 
 
 @pytest.mark.parametrize("few_shapes", [False, True])

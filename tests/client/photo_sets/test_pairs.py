@@ -23,7 +23,7 @@ from matchserve import Client
 from matchserve.photo_sets.model import ServedModel
 from matchserve.photo_sets.output.store import STORE, ResultStore
 from support import scene
-from support.counting import requests_to
+from support.counting import requests_to, statistics
 from support.in_process import matchserve_here as matchserve
 from support.running import COMMAND, snapshot
 from support.sets import files_in, index_of, rows_of, run_pairs
@@ -189,10 +189,10 @@ def test_a_list_counts_a_pair_and_its_reverse_once(pairs, folder, out, tmp_path)
 def test_a_run_redoes_only_what_has_changed(extracted, pairs, folder, out, client, url, room):
     def work(*arguments):
         # An empty pair asks for the fingerprint, and another for the description.
-        before = requests_to(url, "sift_matcher") + 2
+        before = statistics(url, "sift_matcher").inference_count + 2
         extracted.clear()
         pairs(folder, "--exhaustive", *arguments)
-        return [len(extracted), requests_to(url, "sift_matcher") - before]
+        return [len(extracted), statistics(url, "sift_matcher").inference_count - before]
 
     assert work() == [4, 6]
     untouched = snapshot(out)
