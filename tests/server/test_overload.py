@@ -66,6 +66,7 @@ def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_
     wait_until(lambda: requests_to(url, "sift~direct") > before)
     assert [wait().status for wait in [server.send(hurried) for _ in range(4)]] == ["UNAVAILABLE"] * 4
     assert {wait().status for wait in waiting} == {"OK"}
+    wait_until(lambda: requests_to(url, "sift~direct") >= before + 6)
     after = statistics(url, "sift~direct")
     assert after.inference_count - before == 6
     assert {batch.batch_size for batch in after.batch_stats} == {1, 2}
