@@ -175,7 +175,7 @@ class TurnFinder:
                 self._angles[pair] = best
 
     def _by_sift(self, pairs: Sequence[NamePair]) -> dict[NamePair, list[Angle]]:
-        # Both need OpenCV.
+        # SIFT needs OpenCV, as verification does.
         if not verification.IS_POSSIBLE:
             return {}
         shots = ((name, self._fixed.get(name, Orientation())) for pair in pairs for name in pair)
