@@ -21,7 +21,7 @@ from matchserve_server.launch.server import running_server
 from support import authors
 from support.compare import best
 from support.in_process import matchserve_here
-from support.plain import descendants
+from support.serving import triton_at
 
 LEARNED = "superglue-outdoor"
 
@@ -172,11 +172,9 @@ def test_a_client_pickles_and_works_in_a_child_forked_while_requests_are_in_flig
 def test_a_server_that_has_vanished_is_noticed_long_before_the_timeout(repository, small, monkeypatch):
     monkeypatch.setattr(connection, "KEEPALIVE_MILLISECONDS", (500, 500))
     monkeypatch.setattr(connection, "CONNECT_MILLISECONDS", 500)
-    others = descendants()
     with running_server(repository, only=["sift"]) as server, Client(server.url, reconnect_seconds=0) as client:
         client.match(*small, "sift")
-        (triton,) = (process for process in descendants() - others if process.name() == "tritonserver")
-        triton.suspend()
+        triton_at(server.url).suspend()
         start = time.monotonic()
         with pytest.raises(ServerUnavailable):
             client.match(*small, "sift", timeout=200)

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count, takewhile
 
-import psutil
 import pytest
 import tritonclient.grpc as triton
 from google.protobuf import text_format
@@ -30,6 +29,7 @@ from support.certificates import self_signed
 from support.counting import requests_to
 from support.in_process import matchserve_here
 from support.running import all_at_once
+from support.serving import triton_at
 
 FOR_SETS = [role.model_name("sift") for role in ROLES_FOR_SETS]
 HEADER, SECRET = "triton-grpc-protocol-token", "open sesame"
@@ -76,11 +76,7 @@ def test_killing_one_of_two_servers_loses_no_pair(url, repository, folder, tmp_p
     with running_server(repository, place, only=FOR_SETS) as victim, Client(victim.url, reconnect_seconds=0.2) as brief:
         patient = Client(victim.url, reconnect_seconds=300)
         assert patient.identify() == brief.identify()
-        (process,) = (
-            child
-            for child in psutil.Process().children(recursive=True)
-            if child.name() == "tritonserver" and f"--grpc-port={place.grpc_port}" in child.cmdline()
-        )
+        process = triton_at(victim.url)
 
         def add_and_kill(*arguments):
             add_matches(*arguments)

@@ -26,8 +26,9 @@ from matchserve_server.launch.server import running_server
 from support import fault
 from support.counting import metrics_of
 from support.gate import wait_until
-from support.plain import PublicClient, RemoteClient, descendants, inputs_of
+from support.plain import PublicClient, RemoteClient, inputs_of
 from support.running import all_at_once, linked_copy
+from support.serving import stubs_of, triton_at
 
 DIRECT = "sift~direct"
 NOBODY = 65534
@@ -36,14 +37,10 @@ NOBODY = 65534
 @pytest.fixture(scope="module")
 def served(builds, tmp_path_factory):
     repository = fault.with_a_fault(linked_copy(builds.of("sift").repository, tmp_path_factory.mktemp("direct")))
-    endpoints, log, others = Endpoints(LOOPBACK, free_port(), free_port(), free_port()), [], descendants()
+    endpoints, log = Endpoints(LOOPBACK, free_port(), free_port(), free_port()), []
     only = ["sift", "sift_extract", "sift_features", "sift_cached"]
     with running_server(repository, endpoints, only=only, on_log=log.append):
-        (step,) = (
-            x
-            for x in descendants() - others
-            if DIRECT in " ".join(x.cmdline()[1:2]) and "stub" in x.name() + x.cmdline()[0]
-        )
+        (step,) = (stub for stub in stubs_of(triton_at(endpoints.url)) if DIRECT in stub.cmdline()[1])
         yield endpoints, log, step
 
 

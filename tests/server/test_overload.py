@@ -12,6 +12,7 @@ from overload import CAP_BYTES, capped_server, measure, pair_request
 from support.counting import requests_to, statistics, statistics_now
 from support.gate import Gate, wait_until
 from support.running import linked_copy
+from support.serving import triton_at
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +74,8 @@ def test_a_cpu_takes_two_requests_at_a_time_and_none_whose_time_in_the_queue_is_
 
 
 def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again(capped, gated, greys):
-    _, server = capped
-    (front,) = (process for process in server.processes if process.name() == "tritonserver")
+    url, server = capped
+    front = triton_at(url)
     tiny, large = (pair_request("sift", [padded(x[:50, :50], size) for x in greys]) for size in (0, 20_000_000))
     at_rest = front.memory_info().rss
     front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + 10**9, psutil.RLIM_INFINITY))

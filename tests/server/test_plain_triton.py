@@ -9,7 +9,6 @@ import sys
 import time
 
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -18,6 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from matchserve import Client, Features, MatchserveError
 from matchserve_server.launch.endpoints import free_port
 from support.running import ROOT, all_at_once, committed_repository, port_options
+from support.serving import triton_at
 
 
 def stand_in(folder):
@@ -139,10 +139,8 @@ def test_the_client_finds_the_only_model(addresses, photos):
 def test_both_ways_of_starting_triton_keep_its_batchers_from_preempting(addresses, url):
     if subprocess.run(["chrt", "--batch", "0", "true"], check=False).returncode:
         pytest.skip("this kernel has no SCHED_BATCH")
-    servers = [process for process in psutil.Process().children(recursive=True) if process.name() == "tritonserver"]
     for address in addresses[tritonclient.grpc], url:
-        (triton,) = (one for one in servers if f"--grpc-port={address.rpartition(':')[2]}" in one.cmdline())
-        assert {os.sched_getscheduler(thread.id) for thread in triton.threads()} == {os.SCHED_BATCH}
+        assert {os.sched_getscheduler(thread.id) for thread in triton_at(address).threads()} == {os.SCHED_BATCH}
 
 
 def test_the_tritonserver_command_gives_way_to_a_real_installation(tmp_path):

@@ -32,7 +32,7 @@ from support.certificates import self_signed
 from support.in_process import matchserve_here
 from support.plain import descendants
 from support.running import all_at_once, port_options
-from support.serving import serving, triton_of
+from support.serving import serving, stubs_of, triton_of
 
 
 @pytest.fixture
@@ -112,8 +112,8 @@ def impatient(monkeypatch):
 
 
 def test_so_is_the_loss_of_a_models_process(one_model, impatient):
-    with running_server(one_model) as running, leaving_nothing(running._process) as children:
-        next(child for child in children if child.name().startswith("triton_python")).kill()
+    with running_server(one_model) as running, leaving_nothing(running._process):
+        stubs_of(running._process)[0].kill()
         with pytest.raises(Failure, match="lost a model's process"):
             running.wait()
 

@@ -15,8 +15,8 @@ from matchserve import Features
 from matchserve.tensors import feature_tensors
 from support.counting import requests_to
 from support.gate import Gate, wait_until
-from support.plain import descendants, inputs_of
-from support.serving import is_ready, serving, triton_of
+from support.plain import inputs_of
+from support.serving import is_ready, serving, stubs_of, triton_of
 
 
 @pytest.fixture
@@ -82,10 +82,6 @@ def test_the_wait_can_be_set(sift_repository, gate, request_inputs):
         assert process.wait(60) == 0
         cut_off = [answer for future in in_flight if isinstance(answer := future.result(60), Exception)]
     assert {error.status() for error in cut_off} == {"StatusCode.UNAVAILABLE"}
-
-
-def stubs_of(process):
-    return [child for child in descendants(process) if child.name().startswith("triton_python")]
 
 
 def test_a_paused_model_ends_the_server(sift_repository):

@@ -1,5 +1,7 @@
 """Requests through plain `tritonclient`, and the processes that answer them."""
 
+import contextlib
+
 import numpy as np
 import psutil
 import tritonclient.grpc as triton
@@ -39,3 +41,13 @@ def inputs_of(tensors):
 
 def descendants(process=None):
     return set(psutil.Process(process and process.pid).children(recursive=True))
+
+
+def descendants_named(start, process=None):
+    """Parents come first. While a model loads, Triton runs shells that may be gone before they are asked."""
+    found = []
+    for child in psutil.Process(process and process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.name().startswith(start):
+                found.append(child)
+    return found

@@ -4,7 +4,9 @@ import contextlib
 import http.client
 import subprocess
 
-from support.plain import descendants
+import psutil
+
+from support.plain import descendants_named
 from support.running import COMMAND, port_options
 
 
@@ -24,7 +26,21 @@ def serving(repository, *options, wait=True):
 
 
 def triton_of(process):
-    return next((child for child in descendants(process) if child.name() == "tritonserver"), None)
+    # Its forks bear its name until they run something else, and they come after it.
+    return next(iter(descendants_named("tritonserver", process)), None)
+
+
+def triton_at(url):
+    option = f"--grpc-port={url.rpartition(':')[2]}"
+    for triton in descendants_named("tritonserver"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if option in triton.cmdline():
+                return triton
+    raise LookupError(f"no tritonserver of this process serves {url}")
+
+
+def stubs_of(process):
+    return descendants_named("triton_python", process)
 
 
 def http_port(process):
