@@ -1,6 +1,7 @@
 """Measures the angles between as few pairs as will connect the photos, on their previews."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -31,8 +32,6 @@ STRONG_SHARE = 0.15
 FIRST_PARTNERS, PARTNERS_IF_TURNED, MOST_PARTNERS = 2, 6, 20
 # In each round, a group that is still apart tries this many pairs that leave it, and one more for every four photos.
 JOINING_ROUNDS, PAIRS_IN_A_ROUND = 2, 3
-# Previews that hold more photos than this together show no bare ground, and the group is likely a scene of its own.
-LARGEST_FOR_SIFT = 8
 
 
 class Trial(NamedTuple):
@@ -40,12 +39,15 @@ class Trial(NamedTuple):
 
     preview: Preview
     degrees: tuple[int, ...]
+    # A group of more photos than this gets no tries to join the others.
+    largest_group: float = math.inf
 
 
 SMALL, LARGE = (Trial(preview, (0, 90, 180, 270)) for preview in (SMALL_PREVIEW, LARGE_PREVIEW))
 DIAGONAL = Trial(SMALL_PREVIEW, (45, 135, 225, 315))
 # SIFT needs no turning. The previews only say how the photos stand.
-BY_SIFT = Trial(SMALL_PREVIEW, ())
+# Where they hold many photos together, those show no bare ground, and are likely a scene of their own.
+BY_SIFT = Trial(SMALL_PREVIEW, (), largest_group=8)
 
 
 class TurnFinder:
@@ -137,8 +139,7 @@ class TurnFinder:
             if len(groups := self._groups(surely=surely)) == 1:
                 return
             group_of = {name: number for number, group in enumerate(groups) for name in group}
-            largest = LARGEST_FOR_SIFT if trial == BY_SIFT else len(self._names)
-            tries = [PAIRS_IN_A_ROUND + len(group) // 4 if len(group) <= largest else 0 for group in groups]
+            tries = [PAIRS_IN_A_ROUND + len(group) // 4 if len(group) <= trial.largest_group else 0 for group in groups]
             # The largest group is reached by the tries of the others.
             tries[0], pairs = 0, []
             for pair in sorted(likely, key=likely.__getitem__):
