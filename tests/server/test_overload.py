@@ -78,14 +78,14 @@ def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again
     front = triton_at(url)
     tiny, large = (pair_request("sift", [padded(x[:50, :50], size) for x in greys]) for size in (0, 20_000_000))
     at_rest = front.memory_info().rss
-    front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + 10**9, psutil.RLIM_INFINITY))
+    front.rlimit(psutil.RLIMIT_DATA, (front.memory_info().data + 1_500_000_000, psutil.RLIM_INFINITY))
     try:
         with gated[1].closed():
             waiting = [server.send(tiny)]
             gated[1].wait_for_a_batch()
-            # These take over half of that gigabyte, and under half of the queue's length.
-            waiting += [server.send(large) for _ in range(15)]
-            wait_until(lambda: front.memory_info().rss - at_rest > 14.5 * len(large))
+            # They fit the queue's length. Even less the batch in hand, they take far more memory than they leave.
+            waiting += [server.send(large) for _ in range(25)]
+            wait_until(lambda: front.memory_info().rss - at_rest > 24.5 * len(large))
         statuses = [wait().status for wait in waiting]
     finally:
         server.cap(CAP_BYTES)
