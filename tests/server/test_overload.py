@@ -83,7 +83,7 @@ def test_files_that_would_outgrow_the_memory_in_the_queue_are_told_to_come_again
         with gated[1].closed():
             waiting = [server.send(tiny)]
             gated[1].wait_for_a_batch()
-            # They fit the queue's length. Even less the batch in hand, they take far more memory than they leave.
+            # The queue has places for all. Even without the batch in hand, they take far more memory than they leave.
             waiting += [server.send(large) for _ in range(25)]
             wait_until(lambda: front.memory_info().rss - at_rest > 24.5 * len(large))
         statuses = [wait().status for wait in waiting]
