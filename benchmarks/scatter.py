@@ -1,8 +1,9 @@
-"""The ScatterND kernel beside a device-to-device copy and PyTorch's `index_put`, on one GPU in one run."""
+"""The ScatterND kernel beside a device-to-device copy and PyTorch's own scatters, on one GPU in one run."""
 
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -54,26 +55,34 @@ def ours(data: torch.Tensor, rows: torch.Tensor, updates: torch.Tensor, reductio
     return call
 
 
+def report(case: str, kernel: Microseconds, name: str, peer: Microseconds) -> None:
+    devices = f"{kernel.device:.0f} | {name}, {peer.device:.0f} | {peer.device / kernel.device:.2f}"
+    print(f"| {case} | {devices} | {kernel.host:.0f} and {peer.host:.0f} |")
+
+
 def beside_a_copy(width: int) -> None:
     data = torch.rand(VALUES // width, width, device="cuda")
     rows = torch.randperm(len(data), device="cuda")[: len(data) // 100].clone()
     updates, target = torch.rand(len(rows), width, device="cuda"), torch.empty_like(data)
     call = ours(data, rows, updates, "none")
     torch.testing.assert_close(call(), data.index_put((rows,), updates), rtol=0, atol=0)
-    copy, (kernel, host) = microseconds(lambda: target.copy_(data)).device, microseconds(call)
-    case = f"256 MB, 1% replaced, in rows of {width}"
-    print(f"| {case} | {kernel:.0f} | copy, {copy:.0f} | {copy / kernel:.0%} of its bandwidth | {host:.0f} |")
+    copy = microseconds(partial(target.copy_, data))
+    report(f"256 MB, 1% replaced, in rows of {width}", microseconds(call), "a copy", copy)
 
 
-def beside_index_put(length: int) -> None:
+def beside_pytorch(length: int) -> None:
     data, updates = torch.rand(length, device="cuda"), torch.rand(1_000_000, device="cuda")
     rows = torch.randint(length, updates.shape, device="cuda")
     call = ours(data, rows, updates, "add")
-    torch.testing.assert_close(call(), data.index_put((rows,), updates, accumulate=True), rtol=1e-4, atol=0)
-    theirs = microseconds(lambda: data.index_put((rows,), updates, accumulate=True)).device
-    kernel, host = microseconds(call)
-    case = f"1,000,000 added into {length:,} values"
-    print(f"| {case} | {kernel:.0f} | `index_put`, {theirs:.0f} | {theirs / kernel:.1f} times as fast | {host:.0f} |")
+    # `index_put` is what exports as ScatterND, but it sorts. `index_add` uses atomics, and is the faster peer.
+    peers = {
+        "`index_put`": partial(data.index_put, (rows,), updates, accumulate=True),
+        "`index_add`": partial(data.index_add, 0, rows, updates),
+    }
+    kernel = microseconds(call)
+    for name, peer in peers.items():
+        torch.testing.assert_close(call(), peer(), rtol=1e-4, atol=0)
+        report(f"1,000,000 added into {length:,} values", kernel, name, microseconds(peer))
 
 
 def main() -> None:
@@ -81,11 +90,11 @@ def main() -> None:
         raise SystemExit("this benchmark needs a GPU, and a PyTorch built for CUDA")
     torch.manual_seed(0)
     print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp32, median of {REPEATS}\n")
-    print("| Case | Ours, µs | Peer, µs | | Ours, µs for the host to queue it |\n|---|---|---|---|---|")
+    print("| Case | Ours, µs | Peer, µs | Times as fast | The host's µs to queue each |\n|---|---|---|---|---|")
     for width in 256, 16, 1:
         beside_a_copy(width)
     for length in 1_000_000, 10_000:
-        beside_index_put(length)
+        beside_pytorch(length)
 
 
 if __name__ == "__main__":
