@@ -113,6 +113,8 @@ class GpuDevice:
         return memory.address
 
     def prepare(self, shapes: Sequence[tuple[Network, Lengths]]) -> None:
+        # To TensorRT, memory is in use from the call that queues a plan, and queued runs still need the workspace.
+        self.compute.wait()
         specs = [network.tensors(lengths) for network, lengths in shapes]
         layouts = list(map(laid_out, specs))
         workspace = self._workspace_of(max(size for _, size in layouts))
@@ -122,6 +124,7 @@ class GpuDevice:
             if network.recordable:
                 # The first run does set-up that cannot be recorded. Zeros ask the kernels for nothing.
                 self.compute.clear(workspace.address, size)
+                self.compute.wait()
                 self.run(network, lengths, at)
                 self.compute.wait()
                 recording = self.compute.stream.record(functools.partial(self.run, network, lengths, at))
@@ -135,7 +138,6 @@ class GpuDevice:
     def _workspace_of(self, size: int) -> Memory:
         if self._workspace is None or self._workspace.size < size:
             # Recordings hold addresses, so they go with the old memory, and are made again at their next use.
-            self.compute.wait()
             self._recordings.clear()
             self._tensors.clear()
             self._workspace = None

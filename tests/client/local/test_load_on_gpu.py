@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import matchserve
+from matchserve_runtime.devices import SCRATCH
 from matchserve_runtime.engines import tf32
 from support import authors
 
@@ -21,6 +22,8 @@ pytestmark = pytest.mark.gpu
 PRESET = "lightglue-aliked"
 SETTINGS = {"max_keypoints": 1024, "rotation": "none"}
 MEGABYTE = 10**6
+# Such bytes are NaN in every type of float.
+POISON = 0xFF
 
 
 def as_a_guest(function, photos):
@@ -150,6 +153,44 @@ def forked_call_fails(matcher, image):
 
 def test_threads_share_it_and_pytorch_gives_what_it_gave(photos):
     as_a_guest(beside_pytorch, photos)
+
+
+def new_shapes(a, b):
+    with load() as matcher, ThreadPoolExecutor(8) as pool:
+        for count in 1024, 2048, 4096:
+            # These photos keep the extractor at work while the matcher meets its first batch of each size.
+            settings = SETTINGS | {"resize": 1600, "max_keypoints": count}
+            expected = matcher.match(a, b, **settings)
+            for call in [pool.submit(matcher.match, a, b, **settings) for _ in range(16)]:
+                assert_alike(matches := call.result(), expected)
+                np.testing.assert_array_equal(matches.keypoints0, expected.keypoints0)
+                np.testing.assert_array_equal(matches.keypoints1, expected.keypoints1)
+
+
+def test_preparing_a_shape_spoils_no_work_in_flight(photos):
+    as_a_guest(new_shapes, photos)
+
+
+def poisoned_workspace(a, b):
+    from cuda.bindings import driver
+
+    from matchserve_plugins.kernels import checked
+    from matchserve_runtime.devices.gpu import GpuDevice
+
+    def poisoned(device, network, lengths, tensors=GpuDevice.tensors):
+        at = tensors(device, network, lengths)
+        workspace = at[SCRATCH].memory
+        checked(driver.cuMemsetD8Async(workspace.address, POISON, workspace.size, device.compute.stream.handle))
+        return at
+
+    with load() as matcher:
+        expected = matcher.match(a, b, **SETTINGS)
+        GpuDevice.tensors = poisoned
+        assert_same(matcher.match(a, b, **SETTINGS), expected)
+
+
+def test_no_network_reads_what_an_earlier_run_left_in_the_workspace(photos):
+    as_a_guest(poisoned_workspace, photos)
 
 
 def memory(a, b):
