@@ -51,7 +51,10 @@ class CappedServer:
 
     def memory(self) -> int:
         """Its processes' own memory and their /dev/shm. Their share of libraries changes as other programs run."""
-        totals = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in self.processes)
+        try:
+            totals = "".join(Path(f"/proc/{process.pid}/smaps_rollup").read_text() for process in self.processes)
+        except (ProcessLookupError, FileNotFoundError):
+            raise RuntimeError("a process of the server has ended; if it needs more memory, raise --cap-gb") from None
         return 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+)", totals, re.MULTILINE)))
 
     @contextlib.contextmanager
@@ -106,12 +109,12 @@ class CappedServer:
 
 
 @contextlib.contextmanager
-def capped_server(repository: Path, only: list[str]) -> Iterator[tuple[str, CappedServer]]:
+def capped_server(repository: Path, only: list[str], cap: int = CAP_BYTES) -> Iterator[tuple[str, CappedServer]]:
     others = set(psutil.Process().children(recursive=True))
     options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
     with running_server(repository, only=only) as running, grpc.insecure_channel(running.url, options) as channel:
         server = CappedServer(channel, set(psutil.Process().children(recursive=True)) - others)
-        server.cap(CAP_BYTES)
+        server.cap(cap)
         yield running.url, server
 
 
@@ -131,6 +134,8 @@ def measure(server: CappedServer, request: bytes, seconds: float, rest_seconds: 
     with server.watching() as one_batch:
         server.in_turn(request, 2, 0)
     peak_rate = delivered_rate(server.in_turn(request, CALLERS, seconds / 4))
+    if not peak_rate:
+        raise RuntimeError("the server answered no request; if it needs more memory, raise --cap-gb")
     with server.watching() as overloaded:
         outcomes = server.at_a_rate(request, OVERLOAD * peak_rate, seconds)
     last_sent, refusals = outcomes[-1].sent, [x.ended - x.sent for x in outcomes if x.status == "UNAVAILABLE"]
@@ -160,12 +165,13 @@ def main() -> None:
     parser.add_argument("--repository", type=Path, help="default: a new build of sift for the CPU")
     parser.add_argument("--model", default="sift")
     parser.add_argument("--seconds", type=float, default=60, help="of overload, and then of rest")
+    parser.add_argument("--cap-gb", type=int, default=CAP_BYTES // 10**9, help="for each process")
     options = parser.parse_args()
     request = pair_request(options.model, [path.read_bytes() for path in options.photos])
     with tempfile.TemporaryDirectory() as folder:
         if not options.repository:
             build(options.model, Path(folder), engine="onnxruntime")
-        with capped_server(options.repository or Path(folder), [options.model]) as (_, server):
+        with capped_server(options.repository or Path(folder), [options.model], options.cap_gb * 10**9) as (_, server):
             figures = measure(server, request, options.seconds, options.seconds)
     print(json.dumps({name: round(figure, 3) for name, figure in figures.items()}, indent=1))
 
